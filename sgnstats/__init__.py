@@ -1,0 +1,30 @@
+"""The statistics of stochastic gradient noise.
+
+Names load on first use, so that statistics and plots never import torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from sgnstats._version import __version__
+
+_HOMES = {
+    "capture_noise": "capture",
+    "save": "store.netcdf",
+    "load": "store.netcdf",
+}
+_SUBPACKAGES = ("plot", "workloads")
+
+__all__ = ["__version__", *_HOMES, *_SUBPACKAGES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,9 @@
+"""Why a way of measuring cannot be used. Each message completes the sentence "... because"."""
+
+
+class NotApplicable(Exception):
+    """A path does not apply to this model; another may."""
+
+
+class NotSeparable(Exception):
+    """The loss is not shown to be a mean or sum of independent per-example terms."""

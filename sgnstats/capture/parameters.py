@@ -1,0 +1,106 @@
+"""Choose the parameters to measure and group them into layers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from sgnstats._checks import choice, count
+
+GroupBy = str | int | Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The measured parameters, laid end to end in the model's order."""
+
+    names: list[str]
+    tensors: list[Tensor]
+    layers: list[str]
+    layer_of: list[int]  # for each tensor
+    spans: list[slice]  # of each tensor in the flat vector
+
+    @property
+    def size(self) -> int:
+        return self.spans[-1].stop
+
+    def by_layer(self, values: Tensor) -> Tensor:
+        """Sum the last axis, which runs over the parameters, within each layer."""
+        index = torch.tensor(self.layer_of, device=values.device)
+        return values.new_zeros(*values.shape[:-1], len(self.layers)).index_add_(-1, index, values)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside torch.compile and (Distributed)DataParallel, whose gradients are local."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    inner = dict(model._modules.items()).get("_orig_mod")
+    return model if inner is None else unwrap(inner)
+
+
+def select(model: nn.Module, patterns: str | Sequence[str] | None, group_by: GroupBy) -> Parameters:
+    """The trainable parameters that match ``patterns``. A tied parameter counts once."""
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not named:
+        raise ValueError("The model has no trainable parameter: all are frozen, or it has none.")
+    if any(nn.parameter.is_lazy(p) for p in named.values()):
+        raise ValueError("The model has lazy parameters. Run it once on a batch to create them.")
+    if patterns is not None:
+        matches = [
+            _matching(p, named) for p in ([patterns] if isinstance(patterns, str) else patterns)
+        ]
+        named = {name: p for name, p in named.items() if any(name in found for found in matches)}
+        if not named:
+            raise ValueError("parameters= is empty: name at least one parameter or module.")
+    if len(devices := {str(p.device) for p in named.values()}) > 1:
+        raise ValueError(
+            f"The parameters lie on several devices ({', '.join(sorted(devices))}). "
+            "Measure one device's at a time with parameters=."
+        )
+    labels = [_plain(_label(model, name, group_by)) for name in named]
+    layers = {label: i for i, label in enumerate(dict.fromkeys(labels))}
+    ends = list(accumulate(p.numel() for p in named.values()))
+    return Parameters(
+        names=list(named),
+        tensors=list(named.values()),
+        layers=list(layers),
+        layer_of=[layers[label] for label in labels],
+        spans=[slice(start, end) for start, end in zip([0, *ends], ends, strict=False)],
+    )
+
+
+def _plain(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def _matching(pattern: str, named: dict[str, nn.Parameter]) -> set[str]:
+    found = {
+        name
+        for name in named
+        if fnmatchcase(_plain(name), pattern) or fnmatchcase(_plain(name), pattern + ".*")
+    }
+    if not found:
+        choice("trainable parameter", pattern, map(_plain, named))
+    return found
+
+
+def _label(model: nn.Module, name: str, group_by: GroupBy) -> str:
+    if callable(group_by):
+        return str(group_by(_plain(name)))
+    if not isinstance(group_by, str):
+        return ".".join(_plain(name).split(".")[: count("group_by", group_by)])
+    if choice("group_by", group_by, ["module", "parameter"]) == "parameter":
+        return name
+    # A layer is the outermost submodule that owns a parameter or passes messages.
+    *path, _ = name.split(".")
+    module = model
+    for depth, part in enumerate(path, start=1):
+        module = getattr(module, part)
+        if hasattr(module, "propagate") or any(p is not None for p in module._parameters.values()):
+            return ".".join(path[:depth])
+    return name

@@ -1,0 +1,1 @@
+"""The noise schema and its files."""

@@ -1,0 +1,40 @@
+import os
+import socket
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Tests write to a cache of their own."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SGNSTATS_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def no_network(request, monkeypatch):
+    """A test that would download fails here, before a name is looked up."""
+    if request.node.get_closest_marker("slow"):
+        return
+    lookup = socket.getaddrinfo
+
+    def loopback_only(host, *args, **kwargs):
+        if host not in ("localhost", "127.0.0.1", "::1"):
+            pytest.fail(f"the test tried to reach {host}")
+        return lookup(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if "SGNSTATS_DATA" not in os.environ:
+        pytest.skip("SGNSTATS_DATA does not name the folder of public data sets")
+    return Path(os.environ["SGNSTATS_DATA"])
