@@ -3,46 +3,18 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from sgnstats.capture.costs import Costs, Shape
-
-WORKSPACE = 1 << 21  # entries of a temporary: small enough to stay in the cache
-
-
-def pieces(length: int, width: int, like: Tensor) -> list[slice]:
-    """Cut ``length`` rows of ``width`` entries into pieces that fit the workspace."""
-    step = max(1, WORKSPACE * (1 if like.is_cpu else 16) // max(width, 1))
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
-
-
-def large_empty(*shape: int, like: Tensor) -> Tensor:
-    """On the host, numpy's memory comes in huge pages, which fill and look up much faster."""
-    if like.is_cpu:
-        return torch.from_numpy(np.empty(shape, like.new_empty(0).numpy().dtype))
-    return like.new_empty(shape)
-
-
-def row_sums(table: Tensor, index: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Row k is the weighted sum of ``table[index[starts[k]:starts[k + 1]]]``."""
-    return embedding_bag(index, table.contiguous(), starts, mode="sum", per_sample_weights=weights)
-
-
-def starts_of(counts: Tensor) -> Tensor:
-    return counts.cumsum(0) - counts
-
-
-def squared_norms(rows: Tensor) -> Tensor:
-    """|row|² in float64. torch sums a float32 norm in order, so long rows go in short runs."""
-    whole = rows.shape[1] // 1024 * 1024
-    total = torch.linalg.vector_norm(rows[:, whole:], dim=1).double().square()
-    if whole:
-        runs = torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, 1024)), dim=2)
-        total += runs.double().square().sum(1)
-    return total
+from sgnstats.capture.rows import (
+    WORKSPACE,
+    pieces,
+    row_sums,
+    self_product,
+    sparse_self_product,
+    starts_of,
+)
 
 
 @dataclass
@@ -83,18 +55,6 @@ class Dense:
         return total
 
 
-def self_product(rows: Tensor) -> Tensor:
-    """``rows @ rows.T``, leaving out one of the two equal off-diagonal blocks where it pays."""
-    half = len(rows) // 2
-    if half < 256 or rows.shape[1] < 256:
-        return rows @ rows.T
-    out = rows.new_empty(len(rows), len(rows))
-    out[:half, :half], out[half:, half:] = self_product(rows[:half]), self_product(rows[half:])
-    out[:half, half:] = rows[:half] @ rows[half:].T
-    out[half:, :half] = out[:half, half:].T
-    return out
-
-
 @dataclass
 class Product:
     """Example i's gradient is the sum of ``outer(left[p], right[row[p]])`` over its pairs p.
@@ -109,10 +69,12 @@ class Product:
     row: Tensor | None = None  # None if pair p uses row p
     transposed: bool = False  # the parameter is laid out as (right, left)
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         (pairs, left), (rows, right) = self.left.shape, self.right.shape
-        return Shape(self.n, left, right, pairs, rows)
+        sample = self.right[:: rows // 32 + 1]
+        density = int(sample.count_nonzero()) / max(sample.numel(), 1)
+        return Shape(self.n, left, right, pairs, rows, density)
 
     @cached_property
     def _counts(self) -> Tensor:
@@ -187,12 +149,14 @@ class Product:
         costs, shape = Costs.on(self.left.device), self.shape
         if costs.gram_written_out(shape) < costs.gram_from_factors(shape):
             return block.dense().gram(dtype)
-        kernel = _kernel(block.right, costs)
+        dense, sparse = costs.kernel(shape)
+        kernel = self_product(block.right) if dense < sparse else sparse_self_product(block.right)
         if self.example is None:
             return kernel.mul_(self_product(block.left)).double()
         return block._sum_over_pairs(kernel)
 
     def _sum_over_pairs(self, kernel: Tensor) -> Tensor:
+        assert self.example is not None
         rows, starts = self._rows(), starts_of(self._counts)
         bounds = [*starts.tolist(), len(rows)]
         every = torch.arange(len(rows), device=rows.device)
@@ -202,27 +166,17 @@ class Product:
             first, last = bounds[part.start], bounds[part.stop]
             if first == last:
                 continue
-            columns = kernel.index_select(0, rows[first:last]).T.contiguous()
+            columns = kernel.gather(1, rows[first:last].expand(len(kernel), -1))
             terms = columns.index_select(0, rows[first:]).mul_(
                 self.left[first:] @ self.left[first:last].T
             )
             later = row_sums(terms, every[: len(terms)], starts[part.start :] - first)
-            both = row_sums(later.T, every[: last - first], starts[part] - first)
+            both = later.new_zeros(len(later), part.stop - part.start)
+            both = both.scatter_add_(
+                1, (self.example[first:last] - part.start).expand_as(later), later
+            ).T
             out[part, part.start :], out[part.start :, part] = both, both.T
         return out
-
-
-def _kernel(rows: Tensor, costs: Costs) -> Tensor:
-    """``rows @ rows.T``, using the zeros of bag-of-words features where there are enough."""
-    if rows.numel() > 1 << 18:
-        density = int(rows[:: len(rows) // 64 + 1].count_nonzero()) / (64 * rows.shape[1])
-        if 3 * density * costs.sparse_product < costs.product:
-            row, column = rows.nonzero().unbind(1)
-            starts = torch.searchsorted(
-                row.contiguous(), torch.arange(len(rows), device=row.device)
-            )
-            return row_sums(rows.T, column.contiguous(), starts, rows[row, column])
-    return self_product(rows)
 
 
 Block = Dense | Product

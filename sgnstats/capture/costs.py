@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     right: int = 0
     pairs: int = 0
     rows: int = 0
+    density: float = 1  # the share of the table that is not zero
 
     @property
     def size(self) -> int:
@@ -57,8 +58,14 @@ class Costs:
     def gram_written_out(self, s: Shape) -> float:
         return self.written_out(s) + s.n**2 * (s.size * self.product + self.lookup)
 
+    def kernel(self, s: Shape) -> tuple[float, float]:
+        """The inner products of the table's rows: as a dense product, and as a sparse one."""
+        dense = s.rows**2 * s.right * self.product * (0.7 if s.rows >= 512 else 1)
+        sparse = s.rows * s.right * (s.rows * s.density * self.sparse_product + self.lookup)
+        return dense + s.rows**2 * self.element, sparse + s.rows**2 * self.element
+
     def gram_from_factors(self, s: Shape) -> float:
-        kernel = s.rows**2 * (s.right * self.product + self.lookup)
+        kernel = min(self.kernel(s))
         share = 1 if s.pairs == s.n else 0.6  # only one triangle is formed
         return kernel + share * s.pairs**2 * (s.left * self.product + 3 * self.element)
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture import ranks, streams
-from sgnstats.capture.blocks import WORKSPACE, squared_norms
 from sgnstats.capture.errors import NotSeparable
 from sgnstats.capture.probe import Probe, full_pass
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.request import Draws, Measurement, Request, directions
+from sgnstats.capture.rows import WORKSPACE, squared_norms
 from sgnstats.capture.streams import Chunks
 
 

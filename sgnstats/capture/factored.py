@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from sgnstats.capture.blocks import Block, Dense, Product, pieces, squared_norms
-from sgnstats.capture.gram import batch_means, has_cancelled
+from sgnstats.capture.blocks import Block, Dense, Product
+from sgnstats.capture.gram import has_cancelled
+from sgnstats.capture.rows import batch_means, pieces, squared_norms
 
 
 def layer_squares(blocks: list[Block], means: list[Tensor], batches: Tensor) -> Tensor:

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgnstats.capture.blocks import Block, pieces
+from sgnstats.capture.blocks import Block
 from sgnstats.capture.costs import Costs
+from sgnstats.capture.rows import batch_means, pieces
 
 # Float32 products are good to about 5e-7 of the uncentred terms. A result below this share of
 # them may have lost the fourth digit, and is computed again in float64.
@@ -62,13 +63,6 @@ def has_cancelled(squares: Tensor, own: Tensor, mean_square: Tensor, batches: Te
     """Which draws are too small beside the terms that they were summed from."""
     terms = batch_means(own[:, None], batches)[:, 0] / batches.shape[1] + own.mean() / len(own)
     return squares < CANCELLATION * (terms + mean_square)
-
-
-def batch_means(rows: Tensor, batches: Tensor) -> Tensor:
-    parts = pieces(len(batches), batches.shape[1] + rows.shape[1], rows)
-    table = rows.contiguous()
-    means = [torch.nn.functional.embedding_bag(batches[part], table, mode="mean") for part in parts]
-    return torch.cat(means) if means else rows[:0]
 
 
 def covariance(matrix: Tensor, mean_square: Tensor, spectrum: bool | None) -> dict[str, Tensor]:

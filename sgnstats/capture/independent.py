@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from sgnstats.capture.blocks import Block, Dense, Product, large_empty
+from sgnstats.capture.blocks import Block, Dense, Product
 from sgnstats.capture.costs import Shape
 from sgnstats.capture.dependence import merged
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.probe import Probe, Trace, full_pass
 from sgnstats.capture.problem import Problem
+from sgnstats.capture.rows import large_empty
 from sgnstats.capture.separability import bit
 from sgnstats.capture.sites import (
     MATRIX_OPERAND,

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-
 from sgnstats.capture import direct, ranks, shared, streams
 from sgnstats.capture.blocks import Block
 from sgnstats.capture.costs import Costs, Shape

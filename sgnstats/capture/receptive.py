@@ -12,10 +12,11 @@ from math import prod
 import torch
 from torch import Tensor
 
-from sgnstats.capture.blocks import Block, Product, row_sums, starts_of
+from sgnstats.capture.blocks import Block, Product
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.probe import Probe
 from sgnstats.capture.problem import Problem
+from sgnstats.capture.rows import row_sums, starts_of
 from sgnstats.capture.rowwise import row_gradient
 from sgnstats.capture.sites import (
     MATRIX_OPERAND,
@@ -48,8 +49,8 @@ def _summed(
     """Add up ``weights * values[index]`` by ``key = example * n_rows + row``."""
     key, order = key.sort(stable=True)
     key, counts = key.unique_consecutive(return_counts=True)
-    weights = None if weights is None else weights[order].to(values.dtype)
-    sums = row_sums(values.reshape(len(values), -1), index[order], starts_of(counts), weights)
+    weights = None if weights is None else weights.take(order).to(values.dtype)
+    sums = row_sums(values.reshape(len(values), -1), index.take(order), starts_of(counts), weights)
     return Pairs(key // n_rows, key % n_rows, sums.view(len(key), *values.shape[1:]))
 
 
@@ -66,14 +67,17 @@ class Aggregation:
         self, rows: Tensor, n_targets: int, allowance: "Allowance", width: int
     ) -> tuple[Tensor, Tensor]:
         """For each of ``rows``, how many links lead to it; and those links, row after row."""
-        degree = torch.bincount(self.target, minlength=n_targets)
+        wanted = rows.new_zeros(n_targets, dtype=torch.bool).index_fill_(0, rows, True)
+        links = wanted.take(self.target).nonzero().flatten()
+        targets = self.target.take(links)
+        degree = torch.bincount(targets, minlength=n_targets)
         counts = degree[rows]
         total = int(counts.sum())
         allowance.spend(total * width)
         first = starts_of(degree)[rows] - starts_of(counts)
         place = first.repeat_interleave(counts, output_size=total)
         place += torch.arange(total, device=rows.device)
-        return counts, self.target.argsort(stable=True)[place]
+        return counts, links.take(targets.argsort(stable=True)).take(place)
 
 
 class Allowance:
@@ -251,7 +255,7 @@ class _Backward:
         )
         parent = torch.repeat_interleave(counts, output_size=len(links))
         n_rows = shape_of(*step.edge)[0]
-        key = pairs.example[parent] * n_rows + step.source[links]
+        key = pairs.example.take(parent) * n_rows + step.source.take(links)
         weights = None if step.weights is None else step.weights[links]
         if len(key):
             self.send(step.edge, _summed(key, n_rows, pairs.values, parent, weights))

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture import factored, gram, ranks, streams
-from sgnstats.capture.blocks import Block, Dense, large_empty, pieces
+from sgnstats.capture.blocks import Block, Dense
 from sgnstats.capture.errors import NotSeparable
 from sgnstats.capture.probe import Probe, full_pass
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.request import Draws, Measurement, Request, directions
+from sgnstats.capture.rows import batch_means, large_empty, pieces
 
 
 def one_by_one(
@@ -153,7 +154,7 @@ def _features(
 
     def fill(columns: Tensor | slice, by_example: Tensor) -> None:
         for out, weight, index in zip(outs, weights, batches, strict=True):
-            out[:, columns] = gram.batch_means(by_example - weight @ by_example, index)
+            out[:, columns] = batch_means(by_example - weight @ by_example, index)
 
     if request.n_projections:
         axes = directions(request, problem.parameters, problem.dtype)

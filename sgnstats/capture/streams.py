@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sgnstats.capture.blocks import WORKSPACE
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.probe import Probe
 from sgnstats.capture.problem import Problem
+from sgnstats.capture.rows import WORKSPACE
 from sgnstats.capture.state import seed_globals
 
 # Gradients (draw, parameter) and losses (draw,). The next chunk overwrites the gradients.

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sgnstats.capture.messages import DeferredMessages
+
 # Their results take only a shape from their argument.
 _FACTORIES = frozenset(
     "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full "
@@ -93,7 +95,7 @@ class Tape(TorchDispatchMode):
         observer: Callable[[Call], Any] | None = None,
     ) -> None:
         super().__init__()
-        self.observer = observer
+        self.observer, self.messages = observer, DeferredMessages()
         self.dependent = {storage(tensor): tensor for tensor in batch}
         self.buffers = {storage(buffer): buffer for buffer in buffers}
         self.nodes: dict[Any, Any] = {}  # autograd nodes that read the batch: the observer's notes
@@ -111,7 +113,7 @@ class Tape(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator["Tape"]:
-        with _Escapes(self), self:
+        with self.messages.settled_afterwards(), _Escapes(self), self:
             yield self
         self._link()
 
@@ -130,11 +132,12 @@ class Tape(TorchDispatchMode):
         inputs = _tensors((*args, *kwargs.values()))
         if operator.writes and inputs and (key := storage(inputs[0])) in self.buffers:
             self.written.setdefault(key, (self.buffers[key], self.buffers[key].clone()))
-        result = func(*args, **kwargs)
+        read = [] if operator.name in _FACTORIES else inputs
+        result = self.messages.run(func, args, kwargs, read, operator.writes)
         outputs = _tensors([result])
         self.own_generator |= kwargs.get("generator") is not None
         self._count(operator.name, args, inputs, outputs)
-        if operator.name in _FACTORIES or not any(storage(t) in self.dependent for t in inputs):
+        if not any(storage(tensor) in self.dependent for tensor in read):
             return result
         if not outputs:
             self.escaped += [] if self.checking_range else inputs
@@ -178,8 +181,10 @@ class _Escapes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in ("numpy", "tolist", "__array__") and storage(args[0]) in self.tape.dependent:
-            self.tape.escaped.append(args[0])
+        if name in ("numpy", "tolist", "__array__", "data_ptr", "__repr__"):
+            self.tape.messages.settle()
+            if name != "data_ptr" and storage(args[0]) in self.tape.dependent:
+                self.tape.escaped.append(args[0])
         # Given the number of classes, one_hot reads its labels only to check their range.
         classes = kwargs.get("num_classes", args[1] if len(args) > 1 else -1)
         self.tape.within, self.tape.checking_range = name, name == "one_hot" and classes != -1

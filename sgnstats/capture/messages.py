@@ -1,0 +1,89 @@
+"""Sum wide input features over edges without first copying them once per edge.
+
+Layers that aggregate before their weights (GIN, GraphSAGE) spend most of a forward pass on that
+copy. Here it is put off: if the next use of the messages is their sum, the sum is taken from
+the features directly; any other use gets the copy after all.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgnstats.capture.rows import row_sums, starts_of
+
+_WORTHWHILE = 1 << 20  # entries of the messages
+aten = torch.ops.aten
+
+
+class DeferredMessages:
+    """Runs the operators that a dispatch mode hands it."""
+
+    def __init__(self) -> None:
+        # The storage is held weakly: messages that nobody kept are never made.
+        self.pending: tuple[weakref.ref[torch.UntypedStorage], Tensor, Tensor] | None = None
+
+    @contextmanager
+    def settled_afterwards(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.settle()
+
+    def settle(self) -> None:
+        if self.pending is not None:
+            (memory, features, source), self.pending = self.pending, None
+            if (alive := memory()) is not None:
+                messages = features.new_empty(0).set_(alive, 0, (len(source), features.shape[1]))
+                torch.index_select(features, 0, source, out=messages)
+
+    def run(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], writes: bool) -> Any:
+        if self.pending is not None:
+            memory, features, source = self.pending
+            held = [t.untyped_storage() if t.layout == torch.strided else None for t in inputs]
+            read = [s is not None and s is memory() for s in held]
+            changes = writes and any(held[0] is t.untyped_storage() for t in (features, source))
+            if func is aten.scatter_add_.default and read == [False, False, True] and not changes:
+                if _sums_rows(*args, shape=(len(source), features.shape[1])):
+                    target = args[2][:, 0]
+                    starts = starts_of(torch.bincount(target, minlength=len(args[0])))
+                    return args[0].add_(
+                        row_sums(features, source[target.argsort(stable=True)], starts)
+                    )
+            if any(read) or changes or kwargs.get("out") is not None:
+                self.settle()
+        if func is aten.index_select.default and _is_wide_gather(*args):
+            self.settle()
+            features, _, source = args
+            messages = features.new_empty(len(source), features.shape[1])
+            self.pending = weakref.ref(messages.untyped_storage()), features, source
+            return messages
+        return func(*args, **kwargs)
+
+
+def _is_wide_gather(features: Tensor, dim: int, source: Tensor) -> bool:
+    return (
+        type(features) is type(source) is Tensor
+        and features.layout == torch.strided
+        and features.ndim == 2
+        and dim in (0, -2)
+        and features.dtype == torch.float32
+        and not features.requires_grad
+        and source.dtype == torch.int64
+        and source.numel() * features.shape[1] >= _WORTHWHILE
+    )
+
+
+def _sums_rows(
+    total: Tensor, dim: int, target: Tensor, messages: Tensor, shape: tuple[int, int]
+) -> bool:
+    return (
+        dim in (0, -2)
+        and messages.shape == target.shape == shape
+        and messages.is_contiguous()
+        and total.shape[1:] == shape[1:]
+        and target.stride(1) == 0
+    )
