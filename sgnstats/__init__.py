@@ -10,6 +10,8 @@ from sgnstats._version import __version__
 
 _HOMES = {
     "capture_noise": "capture",
+    "train": "workloads.trainer",
+    "load_data": "workloads.datasets",
     "save": "store.netcdf",
     "load": "store.netcdf",
 }

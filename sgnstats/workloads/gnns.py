@@ -1,0 +1,65 @@
+"""Graph networks: PyG's GCN and GIN, and the variants of Lee, Jeong and Ho (KCC 2022)."""
+
+import torch_geometric.nn as gnn
+from torch import Tensor, nn
+
+from sgnstats.workloads.networks import relu_net
+
+
+class MeanResidualLayer(nn.Module):
+    """h' = ReLU(W · mean of the neighbours + h)"""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mean = gnn.SAGEConv(width, width, root_weight=False, bias=False)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return (self.mean(x, edge_index) + x).relu()
+
+
+class TwoMlpLayer(nn.Module):
+    """h' = MLP((1 + ε) f(h) + Σ f(neighbours)), with f an MLP and ε learnt"""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.f = relu_net([width] * 3)
+        self.conv = gnn.GINConv(relu_net([width] * 3), train_eps=True)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.conv(self.f(x), edge_index)
+
+
+class Encoded(nn.Module):
+    """Layers of one width, between a linear encoder and a linear read-out."""
+
+    def __init__(self, layer: type[nn.Module], n_inputs: int, width: int, depth: int, n_outputs: int, dropout: float) -> None:
+        super().__init__()
+        self.encoder = nn.Linear(n_inputs, width)
+        self.layers = nn.ModuleList(layer(width) for _ in range(depth))
+        self.dropout, self.head = nn.Dropout(dropout), nn.Linear(width, n_outputs)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        x = self.encoder(x)
+        for layer in self.layers:
+            x = self.dropout(layer(x, edge_index))
+        return self.head(x)
+
+
+class SumReadout(nn.Module):
+    """A prediction for each graph, from the sum of its nodes' embeddings."""
+
+    def __init__(self, body: nn.Module, width: int, n_outputs: int) -> None:
+        super().__init__()
+        self.body, self.head = body, relu_net([width, width, n_outputs])
+
+    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor) -> Tensor:
+        return self.head(gnn.global_add_pool(self.body(x, edge_index).relu(), batch))
+
+
+def graph_net(name: str, n_inputs: int, width: int, depth: int, n_outputs: int, *, dropout: float, pooled: bool) -> nn.Module:
+    sizes = (n_inputs, width, depth, width if pooled else n_outputs)
+    if name.endswith("-lee"):
+        body: nn.Module = Encoded(MeanResidualLayer if name == "gcn-lee" else TwoMlpLayer, *sizes, dropout)
+    else:
+        body = (gnn.GCN if name == "gcn" else gnn.GIN)(*sizes, dropout=dropout)
+    return SumReadout(body, width, n_outputs) if pooled else body
