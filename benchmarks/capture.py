@@ -80,18 +80,24 @@ class Baselines:
         if not self.separable:
             self.reference(batches)
         squares = [
-            sum((g - m).square().sum() for g, m in zip(self.gradient(index), self.mean, strict=True))
+            sum(
+                (g - m).square().sum() for g, m in zip(self.gradient(index), self.mean, strict=True)
+            )
             for index in batches
         ]
         return torch.stack(squares).sqrt().cpu()
 
     def vmap(self, batches: Tensor) -> Tensor:
         def loss(values: dict[str, Tensor], index: Tensor) -> Tensor:
-            return self.loss(lambda *x: torch.func.functional_call(self.job.model, values, x), index)
+            return self.loss(
+                lambda *x: torch.func.functional_call(self.job.model, values, x), index
+            )
 
         values = {name: p.detach() for name, p in self.parameters.items()}
         parts = torch.func.vmap(torch.func.grad(loss), (None, 0))(values, batches).values()
-        squares = sum((g - m).square().flatten(1).sum(1) for g, m in zip(parts, self.mean, strict=True))
+        squares = sum(
+            (g - m).square().flatten(1).sum(1) for g, m in zip(parts, self.mean, strict=True)
+        )
         return squares.sqrt().cpu()
 
     def vmap_seconds(self) -> float:
@@ -126,19 +132,45 @@ def jobs() -> Iterator[Job]:
     yield Job("MUTAG, GIN", gin, molecules.train + molecules.test, 32, 1000)
     x, y = sgn.load_data("fashion-mnist").train
     for width in (256, 1024):
-        yield Job(f"Fashion-MNIST, ReLU net, width {width}", relu_net([784, *[width] * 4, 10]), (x, y), 64, 10_000)
+        yield Job(
+            f"Fashion-MNIST, ReLU net, width {width}",
+            relu_net([784, *[width] * 4, 10]),
+            (x, y),
+            64,
+            10_000,
+        )
     yield Job("1,200 images, LeNet", lenet((1, 28, 28), 10), (x[:1200], y[:1200]), 100, 1000)
     layers = [nn.TransformerEncoderLayer(64, 4, 128, 0.0, batch_first=True) for _ in range(2)]
     text = torch.randint(200, (2000, 16)), y[:2000]
-    yield Job("2,000 sequences, transformer", nn.Sequential(nn.Embedding(200, 64), *layers, nn.Flatten(), nn.Linear(1024, 10)), text, 32, 1000)
+    yield Job(
+        "2,000 sequences, transformer",
+        nn.Sequential(nn.Embedding(200, 64), *layers, nn.Flatten(), nn.Linear(1024, 10)),
+        text,
+        32,
+        1000,
+    )
     colour = tuple(part[:256] for part in sgn.load_data("cifar10-subset").train)
     yield Job("256 images, ResNet-18, training mode", resnet18(num_classes=10), colour, 16, 20)
-    yield Job("256 images, ResNet-18, evaluation mode", resnet18(num_classes=10).eval(), colour, 16, 100)
+    yield Job(
+        "256 images, ResNet-18, evaluation mode", resnet18(num_classes=10).eval(), colour, 16, 100
+    )
     small = tuple(sgn.load_data("digits").train)
     for n_draws in (10, 100):
         yield Job("Few draws: Cora, GCN", gnn.GCN(1433, 16, 2, 7), graph, 16, n_draws)
-        yield Job("Few draws: Cora, GIN, 1,208 training nodes", gnn.GIN(1433, 16, 2, 7), every, 16, n_draws)
-        yield Job("Few draws: Fashion-MNIST, width 256", relu_net([784, *[256] * 4, 10]), (x, y), 64, n_draws)
+        yield Job(
+            "Few draws: Cora, GIN, 1,208 training nodes",
+            gnn.GIN(1433, 16, 2, 7),
+            every,
+            16,
+            n_draws,
+        )
+        yield Job(
+            "Few draws: Fashion-MNIST, width 256",
+            relu_net([784, *[256] * 4, 10]),
+            (x, y),
+            64,
+            n_draws,
+        )
         yield Job("Few draws: LeNet", lenet((1, 28, 28), 10), (x[:1200], y[:1200]), 100, n_draws)
         yield Job("Few draws: digits, width 32", relu_net([64, 32, 32, 10]), small, 32, n_draws)
 
@@ -146,7 +178,11 @@ def jobs() -> Iterator[Job]:
 def compare(job: Job, device: torch.device) -> None:
     job.model.to(device)
     if not isinstance(job.data, list):
-        job.data = job.data.to(device) if isinstance(job.data, Data) else tuple(t.to(device) for t in job.data)
+        job.data = (
+            job.data.to(device)
+            if isinstance(job.data, Data)
+            else tuple(t.to(device) for t in job.data)
+        )
     results = []
 
     def ours(method: str = "auto") -> None:
@@ -159,7 +195,9 @@ def compare(job: Job, device: torch.device) -> None:
     set_up = best_of(peer.reference, seconds=1)[0] if peer.separable else 0
     start = time.perf_counter()
     peer.loop(peer.batches[:2])
-    some = peer.batches[: max(4, int(2 / (time.perf_counter() - start))) if peer.separable else None]
+    some = peer.batches[
+        : max(4, int(2 / (time.perf_counter() - start))) if peer.separable else None
+    ]
     loop = set_up + best_of(lambda: peer.loop(some))[0] * job.n_draws / len(some)
     error = np.median(abs(peer.loop(some).numpy() / noise["norm"].values[: len(some)] - 1))
     assert error < 1e-4, f"{job.name}: the baseline disagrees by {error}"
@@ -180,8 +218,20 @@ def main() -> None:
     device = torch.device(arguments.device)
     warnings.filterwarnings("ignore", "There is a performance drop")
     torch.manual_seed(0)
-    print(torch.cuda.get_device_name(device) if device.type == "cuda" else processor(), f"torch {torch.__version__}\n")
-    header("Job", "Draws × batch", "Path", "sgnstats (s)", "Loop (s)", "vmap (s)", "Ratio to the faster", 'Ratio to `method="loop"`')
+    print(
+        torch.cuda.get_device_name(device) if device.type == "cuda" else processor(),
+        f"torch {torch.__version__}\n",
+    )
+    header(
+        "Job",
+        "Draws × batch",
+        "Path",
+        "sgnstats (s)",
+        "Loop (s)",
+        "vmap (s)",
+        "Ratio to the faster",
+        'Ratio to `method="loop"`',
+    )
     for job in jobs():
         if not arguments.names or any(name in job.name for name in arguments.names):
             compare(job, device)

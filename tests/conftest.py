@@ -2,8 +2,10 @@ import os
 import socket
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
+from scipy import signal
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -38,3 +40,18 @@ def public_data():
     if "SGNSTATS_DATA" not in os.environ:
         pytest.skip("SGNSTATS_DATA does not name the folder of public data sets")
     return Path(os.environ["SGNSTATS_DATA"])
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def ar1(rng):
+    """Makes standard normal series with autocorrelation ``rho``."""
+
+    def series(n, rho=0.9):
+        return signal.lfilter([np.sqrt(1 - rho**2)], [1, -rho], rng.normal(size=n + 200))[200:]
+
+    return series

@@ -29,8 +29,7 @@ RULES: dict[str, Rule] = {}
 
 # Criteria that are one operator, reduction included.
 CRITERIA = frozenset(
-    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy "
-    "binary_cross_entropy_with_logits".split()
+    ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"]
 )
 ROW_CRITERIA = frozenset({"nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"})
 

@@ -221,7 +221,7 @@ class _Backward:
         """Whether all rows use the whole of operand ``k``."""
         if kind(node) not in RULES:
             return False
-        if kind(node) in MATRIX_OPERAND and k > 0 or kind(node) == "Mm":
+        if (kind(node) in MATRIX_OPERAND and k > 0) or kind(node) == "Mm":
             return k == MATRIX_OPERAND[kind(node)]
         if kind(node) not in ("Add", "Sub", "Mul", "Div", "Addmm"):
             return k > 0 or kind(node) == "Embedding"

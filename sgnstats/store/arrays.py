@@ -25,10 +25,21 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
                 raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES / 1e9:.0f} GB")
             arrays = dict(content)
         except (
-            ValueError, EOFError, OSError, MemoryError, RuntimeError, SyntaxError, TokenError,
-            zipfile.BadZipFile, zlib.error,
+            ValueError,
+            EOFError,
+            OSError,
+            MemoryError,
+            RuntimeError,
+            SyntaxError,
+            TokenError,
+            zipfile.BadZipFile,
+            zlib.error,
         ) as error:
-            cause = "it holds Python objects, which are never unpickled" if "pickle" in str(error) else error
+            cause = (
+                "it holds Python objects, which are never unpickled"
+                if "pickle" in str(error)
+                else error
+            )
             raise ValueError(f"{path} cannot be read: {cause}.") from None
     if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise ValueError(f"{path} is a zip archive, but not one of arrays.")

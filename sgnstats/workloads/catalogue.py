@@ -13,9 +13,36 @@ from sgnstats.workloads.networks import lenet, relu_net
 from sgnstats.workloads.settings import GRAPH_MODELS, Settings
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "nodes": {"width": 16, "depth": 2, "batch_size": 16, "n_steps": 400, "optimizer": "adam", "weight_decay": 5e-4},
-    "graphs": {"width": 32, "depth": 3, "batch_size": 32, "n_steps": 600, "optimizer": "adam", "weight_decay": 0.0},
-    "rows": {"width": 256, "depth": 5, "batch_size": 64, "n_steps": 2000, "optimizer": "sgd", "weight_decay": 0.0},
+    "nodes": {
+        "width": 16,
+        "depth": 2,
+        "batch_size": 16,
+        "n_steps": 400,
+        "optimizer": "adam",
+        "weight_decay": 5e-4,
+    },
+    "graphs": {
+        "width": 32,
+        "depth": 3,
+        "batch_size": 32,
+        "n_steps": 600,
+        "optimizer": "adam",
+        "weight_decay": 0.0,
+    },
+    "rows": {
+        "width": 256,
+        "depth": 5,
+        "batch_size": 64,
+        "n_steps": 2000,
+        "optimizer": "sgd",
+        "weight_decay": 0.0,
+    },
+}
+_EXCEPTIONS: dict[tuple[str, str], dict[str, Any]] = {
+    ("lenet", "rows"): {"width": None, "depth": None},
+    # At width 16, most units of GIN's MLPs die on sparse features.
+    ("gin", "nodes"): {"width": 64},
+    ("gin-lee", "nodes"): {"width": 64, "learning_rate": 0.003},
 }
 
 
@@ -33,19 +60,32 @@ def build(settings: Settings, examples: Examples | None = None) -> Workload:
     examples = examples or load_data(settings.data, as_graph=on_graph, task=settings.task)
     if on_graph != (examples.kind != "rows"):
         fitting = "mlp, lenet" if on_graph else ", ".join(GRAPH_MODELS)
-        raise ValueError(f"The model {settings.model} does not take {examples.title}. For this data choose from: {fitting}.")
+        raise ValueError(
+            f"The model {settings.model} does not take {examples.title}. For this data choose from: {fitting}."
+        )
     if settings.model == "lenet" and (settings.width or settings.depth):
         raise ValueError("lenet has a fixed width and depth.")
     if on_graph and not settings.bias:
         raise ValueError("bias = false applies to mlp and lenet only.")
-    examples = altered(examples, settings.n_train, settings.n_relabelled, np.random.default_rng([settings.seed, 2]))
-    defaults = _DEFAULTS[examples.kind] | ({"width": None, "depth": None} if settings.model == "lenet" else {})
+    examples = altered(
+        examples, settings.n_train, settings.n_relabelled, np.random.default_rng([settings.seed, 2])
+    )
+    defaults = _DEFAULTS[examples.kind] | _EXCEPTIONS.get((settings.model, examples.kind), {})
     settings = settings.filled(**defaults)
-    rates = {"sgd": 0.05 if examples.classifies else 0.005, "momentum": 0.01 if examples.classifies else 0.001, "adam": {"nodes": 0.01, "graphs": 0.003, "rows": 0.001}[examples.kind]}
+    rates = {
+        "sgd": 0.05 if examples.classifies else 0.005,
+        "momentum": 0.01 if examples.classifies else 0.001,
+        "adam": {"nodes": 0.01, "graphs": 0.003, "rows": 0.001}[examples.kind],
+    }
     n_steps = settings.n_steps or 0
-    settings = settings.filled(learning_rate=rates[str(settings.optimizer)], measure_at=tuple(sorted({0, n_steps // 2, n_steps})))
+    settings = settings.filled(
+        learning_rate=rates[str(settings.optimizer)],
+        measure_at=tuple(sorted({0, n_steps // 2, n_steps})),
+    )
     if max(settings.measure_at or ()) > n_steps:
-        raise ValueError(f"measure_at goes up to {max(settings.measure_at or ())}, past n_steps = {n_steps}.")
+        raise ValueError(
+            f"measure_at goes up to {max(settings.measure_at or ())}, past n_steps = {n_steps}."
+        )
     loss_fn = nn.CrossEntropyLoss() if examples.classifies else nn.MSELoss()
     return Workload(settings, _model(settings, examples), loss_fn, examples)
 
@@ -58,10 +98,18 @@ def _model(s: Settings, examples: Examples) -> nn.Module:
     n_inputs = prod(examples.shape)
     size = s.width * (n_inputs + s.width * (s.depth - 1))
     if 16 * size > s.memory_budget:
-        raise MemoryError(f"A model of about {size:.2g} parameters does not fit memory_budget = {s.memory_budget:.3g} bytes.")
+        raise MemoryError(
+            f"A model of about {size:.2g} parameters does not fit memory_budget = {s.memory_budget:.3g} bytes."
+        )
     if s.model == "mlp":
-        return relu_net([n_inputs, *[s.width] * (s.depth - 1), examples.n_outputs], bias=s.bias, dropout=s.dropout)
+        return relu_net(
+            [n_inputs, *[s.width] * (s.depth - 1), examples.n_outputs],
+            bias=s.bias,
+            dropout=s.dropout,
+        )
     from sgnstats.workloads.gnns import graph_net  # PyG takes seconds to import
 
     pooled = examples.kind == "graphs"
-    return graph_net(s.model, n_inputs, s.width, s.depth, examples.n_outputs, dropout=s.dropout, pooled=pooled)
+    return graph_net(
+        s.model, n_inputs, s.width, s.depth, examples.n_outputs, dropout=s.dropout, pooled=pooled
+    )

@@ -20,12 +20,29 @@ _DEBIAN = Path("/usr/share/datasets")  # where the package dataset-fashion-mnist
 NAMES = ("digits", *_PLANETOID, *_TU, "tu:NAME", *_IDX, "cifar10", "cifar10-subset", "FILE.npz")
 
 
+def _key(name: str) -> str:
+    return (
+        name.lower()
+        .replace("_", "-")
+        .replace("cifar-10", "cifar10")
+        .replace("fashionm", "fashion-m")
+    )
+
+
+def holds_graphs(name: str) -> bool:
+    """Whether the graph networks take this data."""
+    key = _key(name)
+    if key.endswith(".npz"):
+        return "edge_index" in map(str.lower, read_arrays(Path(name).expanduser()))
+    return key.startswith("tu:") or choice("data", key, NAMES) in ("digits", *_PLANETOID, *_TU)
+
+
 def load_data(name: str, *, as_graph: bool = False, task: str = "auto") -> Examples:
     """Load a data set by name, or a user's .npz by path.
 
     ``as_graph`` makes the embedded digits a nearest-neighbour graph. Other data has one form.
     """
-    key = name.lower().replace("_", "-").replace("cifar-10", "cifar10").replace("fashionm", "fashion-m")
+    key = _key(name)
     if key.endswith(".npz"):
         path = Path(name).expanduser()
         return from_arrays(path.name, read_arrays(path), task)
@@ -64,7 +81,13 @@ def _digits(as_graph: bool) -> Arrays:
     np.put_along_axis(adjacency, np.argsort(distances, axis=1, kind="stable")[:, :5], True, axis=1)
     train = _split(len(y), 500)
     edges = np.array(np.nonzero(adjacency | adjacency.T))
-    return {"x": digits.data / 16, "y": y, "edge_index": edges, "train_mask": train, "test_mask": ~train}
+    return {
+        "x": digits.data / 16,
+        "y": y,
+        "edge_index": edges,
+        "train_mask": train,
+        "test_mask": ~train,
+    }
 
 
 def _planetoid(name: str) -> Arrays:
@@ -72,7 +95,10 @@ def _planetoid(name: str) -> Arrays:
     from torch_geometric.datasets import Planetoid
     from torch_geometric.io import read_planetoid_data
 
-    folder, files = f"planetoid/{_PLANETOID[name]}/raw", [f"ind.{name}.{p}" for p in PLANETOID_PARTS]
+    folder, files = (
+        f"planetoid/{_PLANETOID[name]}/raw",
+        [f"ind.{name}.{p}" for p in PLANETOID_PARTS],
+    )
 
     def download(root: Path) -> None:  # not through Planetoid, which opens them unchecked
         for file in files:
@@ -98,7 +124,9 @@ def _tu(name: str) -> Arrays:
     raw = locate(folder, files, lambda root: TUDataset(str(root / "tu"), name)) / folder
     data, slices, _ = read_tu_data(str(raw), name)
     if data.y is None:
-        raise ValueError(f"{raw} holds neither {name}_graph_labels.txt nor {name}_graph_attributes.txt.")
+        raise ValueError(
+            f"{raw} holds neither {name}_graph_labels.txt nor {name}_graph_attributes.txt."
+        )
     batch = np.loadtxt(raw / files[1], dtype=np.int64, ndmin=1) - 1
     n_edges, train = slices["edge_index"].diff().numpy(), _split(len(data.y), len(data.y) * 4 // 5)
     first_nodes = np.searchsorted(batch, np.arange(len(n_edges)))
@@ -137,10 +165,19 @@ def _idx(name: str) -> Arrays:
 def _cifar10() -> Arrays:
     from torchvision.datasets import CIFAR10  # verifies its checksums before it unpickles
 
-    files = [file for file, _ in CIFAR10.train_list + CIFAR10.test_list] + [CIFAR10.meta["filename"]]
+    files = [file for file, _ in CIFAR10.train_list + CIFAR10.test_list] + [
+        CIFAR10.meta["filename"]
+    ]
     root = locate(CIFAR10.base_folder, files, partial(CIFAR10, download=True))
     try:
         train, test = CIFAR10(root, train=True), CIFAR10(root, train=False)
     except RuntimeError:
-        raise ValueError(f"The files in {root / CIFAR10.base_folder} fail their checksums.") from None
-    return {"x": train.data, "y": np.array(train.targets), "x_test": test.data, "y_test": np.array(test.targets)}
+        raise ValueError(
+            f"The files in {root / CIFAR10.base_folder} fail their checksums."
+        ) from None
+    return {
+        "x": train.data,
+        "y": np.array(train.targets),
+        "x_test": test.data,
+        "y_test": np.array(test.targets),
+    }

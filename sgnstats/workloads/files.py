@@ -24,10 +24,15 @@ _CORA_SHA256 = {
 PLANETOID_PARTS = tuple(_CORA_SHA256)
 # All that a Planetoid file may name. None of these runs code of the file's choosing.
 _PLANETOID_CLASSES = {
-    ("numpy", "ndarray"), ("numpy", "dtype"), ("numpy.core.multiarray", "_reconstruct"),
+    ("numpy", "ndarray"),
+    ("numpy", "dtype"),
+    ("numpy.core.multiarray", "_reconstruct"),
     ("numpy._core.multiarray", "_reconstruct"),
-    ("scipy.sparse.csr", "csr_matrix"), ("scipy.sparse._csr", "csr_matrix"),
-    ("collections", "defaultdict"), ("__builtin__", "list"), ("builtins", "list"),
+    ("scipy.sparse.csr", "csr_matrix"),
+    ("scipy.sparse._csr", "csr_matrix"),
+    ("collections", "defaultdict"),
+    ("__builtin__", "list"),
+    ("builtins", "list"),
 }
 
 

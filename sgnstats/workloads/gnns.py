@@ -32,7 +32,15 @@ class TwoMlpLayer(nn.Module):
 class Encoded(nn.Module):
     """Layers of one width, between a linear encoder and a linear read-out."""
 
-    def __init__(self, layer: type[nn.Module], n_inputs: int, width: int, depth: int, n_outputs: int, dropout: float) -> None:
+    def __init__(
+        self,
+        layer: type[nn.Module],
+        n_inputs: int,
+        width: int,
+        depth: int,
+        n_outputs: int,
+        dropout: float,
+    ) -> None:
         super().__init__()
         self.encoder = nn.Linear(n_inputs, width)
         self.layers = nn.ModuleList(layer(width) for _ in range(depth))
@@ -56,10 +64,21 @@ class SumReadout(nn.Module):
         return self.head(gnn.global_add_pool(self.body(x, edge_index).relu(), batch))
 
 
-def graph_net(name: str, n_inputs: int, width: int, depth: int, n_outputs: int, *, dropout: float, pooled: bool) -> nn.Module:
+def graph_net(
+    name: str,
+    n_inputs: int,
+    width: int,
+    depth: int,
+    n_outputs: int,
+    *,
+    dropout: float,
+    pooled: bool,
+) -> nn.Module:
     sizes = (n_inputs, width, depth, width if pooled else n_outputs)
     if name.endswith("-lee"):
-        body: nn.Module = Encoded(MeanResidualLayer if name == "gcn-lee" else TwoMlpLayer, *sizes, dropout)
+        body: nn.Module = Encoded(
+            MeanResidualLayer if name == "gcn-lee" else TwoMlpLayer, *sizes, dropout
+        )
     else:
         body = (gnn.GCN if name == "gcn" else gnn.GIN)(*sizes, dropout=dropout)
     return SumReadout(body, width, n_outputs) if pooled else body

@@ -50,7 +50,9 @@ class Settings(BaseModel):
 
     def filled(self, **defaults: Any) -> "Settings":
         """These settings, with ``defaults`` in place of None."""
-        return self.model_copy(update={k: v for k, v in defaults.items() if getattr(self, k) is None})
+        return self.model_copy(
+            update={k: v for k, v in defaults.items() if getattr(self, k) is None}
+        )
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:

@@ -23,7 +23,9 @@ _SPECTRUM_UP_TO = 2000  # examples; the Gaussian baseline needs the spectrum
 _BLOCK = 1000  # steps whose batches are drawn, and whose losses are checked, at a time
 
 
-def train(model: str = "gcn", data: str = "digits", *, progress: bool = True, **settings: Any) -> xr.Dataset:
+def train(
+    model: str = "gcn", data: str = "digits", *, progress: bool = True, **settings: Any
+) -> xr.Dataset:
     """Train a named model on named data, and measure its gradient noise along the way.
 
     The keywords are those of a run's TOML file. The result has a leading ``step`` dimension, the
@@ -33,7 +35,9 @@ def train(model: str = "gcn", data: str = "digits", *, progress: bool = True, **
     >>> noise["norm"].shape, noise["step"].values.tolist()
     ((3, 50), [0, 10, 20])
     """
-    return run_workload(parse_settings({"model": model, "data": data, **settings}), progress=progress)[0]
+    return run_workload(
+        parse_settings({"model": model, "data": data, **settings}), progress=progress
+    )[0]
 
 
 def resolve_device(name: str) -> torch.device:
@@ -42,11 +46,15 @@ def resolve_device(name: str) -> torch.device:
     present = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
     present += [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     if name not in present:
-        raise ValueError(f"There is no device {name!r} here. Choose from: auto, {', '.join(present)}.")
+        raise ValueError(
+            f"There is no device {name!r} here. Choose from: auto, {', '.join(present)}."
+        )
     return torch.device(name)
 
 
-def run_workload(settings: Settings, examples: Examples | None = None, *, progress: bool = False) -> tuple[xr.Dataset, Workload]:
+def run_workload(
+    settings: Settings, examples: Examples | None = None, *, progress: bool = False
+) -> tuple[xr.Dataset, Workload]:
     """The noise and the trained workload. ``examples`` stands in for ``settings.data``."""
     device = resolve_device(settings.device)
     state = RandomState(device)
@@ -65,7 +73,9 @@ def _optimizer(workload: Workload) -> torch.optim.Optimizer:
     options: dict[str, Any] = {"lr": s.learning_rate, "weight_decay": s.weight_decay, "fused": True}
     if s.optimizer == "adam":
         return torch.optim.Adam(workload.model.parameters(), **options)
-    return torch.optim.SGD(workload.model.parameters(), momentum=0.9 * (s.optimizer == "momentum"), **options)
+    return torch.optim.SGD(
+        workload.model.parameters(), momentum=0.9 * (s.optimizer == "momentum"), **options
+    )
 
 
 def _batches(source: Source, s: Settings) -> Iterator[Tensor]:
@@ -86,9 +96,13 @@ def _evaluate(workload: Workload, source: Source) -> list[float]:
     """Loss and accuracy over all of ``source``."""
     workload.model.eval()
     total = []
-    for positions in torch.arange(len(source), device=source.index_device).split(len(source) if source.one_graph else 2048):
+    for positions in torch.arange(len(source), device=source.index_device).split(
+        len(source) if source.one_graph else 2048
+    ):
         output, target = source.forward(workload.model, source.fetch(positions))
-        total.append(_scores(workload, output, target, workload.loss_fn(output, target)) * len(positions))
+        total.append(
+            _scores(workload, output, target, workload.loss_fn(output, target)) * len(positions)
+        )
     workload.model.train()
     return (torch.stack(total).sum(0) / len(source)).tolist()
 
@@ -122,15 +136,27 @@ def _train(workload: Workload, progress: bool) -> xr.Dataset:
     s, model, examples = workload.settings, workload.model, workload.examples
     like, n_steps, moments = next(model.parameters()), s.n_steps or 0, set(s.measure_at or ())
     parts = {"train": examples.train, "test": examples.test}
-    sources = {k: as_source(v, like, None, int(s.memory_budget)) for k, v in parts.items() if v is not None}
+    sources = {
+        k: as_source(v, like, None, int(s.memory_budget)) for k, v in parts.items() if v is not None
+    }
     optimizer, source = _optimizer(workload), sources["train"]
     batches, log, captures = _batches(source, s), like.new_zeros(n_steps, 2), {}
     console, title = Console(stderr=True), f"{s.model} on {examples.title}"
     hidden = not (progress and (console.is_terminal or console.is_jupyter))
-    for step in track(range(n_steps + 1), title.replace("[", r"\["), console=console, transient=True, disable=hidden):
-        if (step in moments or step % _BLOCK == 0 or step == n_steps) and not bool(log[:step].isfinite().all()):
+    for step in track(
+        range(n_steps + 1),
+        title.replace("[", r"\["),
+        console=console,
+        transient=True,
+        disable=hidden,
+    ):
+        if (step in moments or step % _BLOCK == 0 or step == n_steps) and not bool(
+            log[:step].isfinite().all()
+        ):
             first = int(log[:step, 0].isfinite().cumprod(0).sum())
-            raise ValueError(f"Training diverged at step {first}. Lower learning_rate from {s.learning_rate}.")
+            raise ValueError(
+                f"Training diverged at step {first}. Lower learning_rate from {s.learning_rate}."
+            )
         if step in moments:
             captures[step] = _measure(workload, sources)
         if step < n_steps:

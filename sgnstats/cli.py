@@ -1,0 +1,146 @@
+"""The command line. Each command imports what it needs, so that --help and analyze start fast."""
+
+import hashlib
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sgnstats._version import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _option(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, show_default=False)
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, MemoryError) as error:
+        named = isinstance(error, OSError) and error.filename
+        print(
+            f"Error: {f'{error.filename}: {error.strerror}.' if named else error}", file=sys.stderr
+        )  # type: ignore[union-attr]
+        raise typer.Exit(1) from None
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """The statistics of stochastic gradient noise."""
+
+
+@app.command()
+def run(
+    config: Annotated[
+        Path | None, typer.Argument(help="A TOML file of settings; flags win.", show_default=False)
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        _option(
+            "gcn, gin, gcn-lee, gin-lee, mlp or lenet. May be repeated. Default: gcn and gin on graphs, otherwise mlp."
+        ),
+    ] = None,
+    data: Annotated[
+        str | None,
+        _option(
+            "digits (default), cora, mutag, freesolv, mnist, fashion-mnist, cifar10, tu:NAME, or a .npz file."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, _option("Folder for the results. Default: sgnstats-results.")
+    ] = None,
+    device: Annotated[str | None, _option("auto (default), cpu or cuda.")] = None,
+    task: Annotated[
+        str | None, _option("classification or regression, where the targets leave it open.")
+    ] = None,
+    width: Annotated[int | None, _option("Units in a hidden layer.")] = None,
+    depth: Annotated[int | None, _option("Number of layers.")] = None,
+    optimizer: Annotated[str | None, _option("sgd, momentum or adam.")] = None,
+    learning_rate: Annotated[float | None, _option("The optimizer's rate.")] = None,
+    batch_size: Annotated[int | None, _option("For training and for the noise.")] = None,
+    n_steps: Annotated[int | None, _option("Training steps.")] = None,
+    measure_at: Annotated[
+        list[int] | None,
+        _option("A step at which to measure. May be repeated. Default: beginning, middle and end."),
+    ] = None,
+    n_draws: Annotated[int | None, _option("Batches per measurement. Default: 1000.")] = None,
+    n_projections: Annotated[
+        int | None, _option("Random directions to record. Default: 0.")
+    ] = None,
+    method: Annotated[
+        str | None, _option("auto (default), gram, factored, vectorised or loop.")
+    ] = None,
+    seed: Annotated[int | None, _option("Default: 0.")] = None,
+) -> None:
+    """Train, measure the gradient noise, fit it, and draw the QQ grid."""
+    flags = {name: value for name, value in locals().items() if name != "config"}
+    with _one_line_errors():
+        from rich.console import Console
+
+        from sgnstats.experiment.config import configure
+
+        runs, folder = configure(config, flags)
+        from sgnstats.experiment.run import run as run_one
+        from sgnstats.experiment.summary import summary
+
+        for settings in runs:
+            with redirect_stdout(sys.stderr):  # downloaders print their progress
+                result = run_one(settings, folder)
+            Console().print(summary(result))
+            print("Reused" if result.reused else "Wrote", result.files[0])
+            print(*(f"Wrote {path}" for path in result.files[1:]), "", sep="\n")
+
+
+@app.command()
+def analyze(
+    file: Annotated[
+        Path, typer.Argument(help="A .nc, .npy, .npz, CSV, TSV or text file.", show_default=False)
+    ],
+    column: Annotated[str | None, _option("The column, or the array of a .npz.")] = None,
+    as_json: Annotated[bool, _option("Print JSON.", "--json")] = False,
+    out: Annotated[Path | None, _option("Also write JSON and figures to this folder.")] = None,
+    decimal: Annotated[
+        str | None, _option("The decimal mark, where the file leaves it open.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Of the bootstraps.", min=0)] = 0,
+) -> None:
+    """Say whether the values in a file are heavy-tailed, with fits and indices."""
+    with _one_line_errors():
+        from sgnstats.store.samples import read_sample
+
+        sample, notes = read_sample(file, column, decimal)
+        from sgnstats.analysis import analyze as analyze_sample
+
+        analysis = analyze_sample(sample, rng=seed)
+        analysis = replace(analysis, notes=(*notes, *analysis.notes))
+        print(analysis.to_json() if as_json else analysis)
+        if out is not None:
+            from sgnstats.experiment.run import write_analysis
+
+            # Named by its content, so that no earlier analysis is replaced.
+            name = f"{file.stem}-analysis-{hashlib.sha256(analysis.to_json().encode()).hexdigest()[:8]}"
+            for path in write_analysis(analysis, out / name):
+                print("Wrote", path, file=sys.stderr)
+
+
+def main() -> None:
+    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from importing PyG
+    app(prog_name="sgnstats")

@@ -1,0 +1,1 @@
+"""Configured runs. torch is loaded only when one starts."""

@@ -1,0 +1,89 @@
+"""A sample against fitted laws: QQ plots and histograms."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from sgnstats._checks import Rng
+from sgnstats.plot import style
+from sgnstats.stats.curves import fitted_density
+from sgnstats.stats.fitting import family_name, values_for
+from sgnstats.stats.gaussian import gaussian_baseline
+from sgnstats.stats.qq import QQ, qq_points
+
+
+def qq(
+    x: Any,
+    family: str = "normal",
+    *,
+    ax: Axes | None = None,
+    confidence: float = 0.95,
+    log: bool | None = None,
+    rng: Rng = 0,
+) -> Axes:
+    """Plot a sample's quantiles against those of a fitted family.
+
+    The grey band is simultaneous and allows for the fitting: a sample from the family stays
+    wholly inside it with probability ``confidence``.
+
+    ``family`` is a name that :func:`sgnstats.fit` takes, or ``"gaussian"`` for the Gaussian
+    baseline of a noise dataset. ``log`` chooses logarithmic axes; by default they are used for
+    positive quantiles whose largest is over 20 times their median.
+    """
+    if isinstance(x, QQ):
+        points = x
+    elif family == "gaussian":
+        points = gaussian_baseline(x, n_resamples=1, rng=rng).qq_points(
+            confidence=confidence, rng=rng
+        )
+    else:
+        points = qq_points(x, family, confidence=confidence, rng=rng)
+    ax, expected, observed = style.axes(ax), points.theoretical, points.observed
+    if log is None:
+        stretch = max(expected[-1], observed[-1]) / np.median(abs(observed)).clip(1e-300)
+        log = bool(min(expected[0], observed[0]) > 0 and stretch > 20)
+    ax.fill_between(expected, points.low, points.high, color=style.BAND, linewidth=0)
+    ax.plot(expected, expected, color="black", linewidth=0.6)
+    ax.plot(expected, observed, "o", color=style.DATA, markersize=2, markeredgewidth=0)
+    # The view follows the sample. A band for a heavy law would flatten it.
+    if log:
+        ax.set(xscale="log", yscale="log")
+        margin = (observed[-1] / observed[0]) ** 0.1
+        ax.set_ylim(observed[0] / margin, observed[-1] * margin)
+        style.log_ticks(ax.xaxis, *ax.get_xlim())
+        style.log_ticks(ax.yaxis, *ax.get_ylim())
+    else:
+        margin = 0.1 * (observed[-1] - observed[0])
+        ax.set_ylim(observed[0] - margin, observed[-1] + margin)
+        ax.xaxis.set_major_locator(MaxNLocator(3))
+        ax.yaxis.set_major_locator(MaxNLocator(4))
+    ax.set(xlabel=f"{style.title(points.family)} quantile", ylabel="Sample quantile")
+    return ax
+
+
+def histogram(
+    x: Any, families: Sequence[str] = ("normal", "lognormal"), *, ax: Axes | None = None
+) -> Axes:
+    """A histogram with fitted densities. Far outliers count in the area but lie outside the view."""
+    names = [family_name(family) for family in families]
+    values, ax = values_for(x, names)[0], style.axes(ax)
+    low, high = np.quantile(values, [0.25, 0.75])
+    reach = 5 * (high - low) or np.inf
+    edges = np.linspace(
+        max(values.min(), low - reach),
+        min(values.max(), high + reach),
+        int(np.clip(2 * len(values) ** (1 / 3), 8, 80)) + 1,
+    )
+    heights = np.histogram(values, edges)[0] / (len(values) * np.diff(edges))
+    ax.stairs(heights, edges, fill=True, color=style.BAND)
+    grid = np.linspace(edges[0], edges[-1], 300)
+    for name, line in zip(names, cycle(style.LINES)):
+        ax.plot(grid, fitted_density(values, name, grid), label=style.title(name), **line)
+    ax.set(xlabel="Value", ylabel="Density", ylim=(0, 1.35 * heights.max()))
+    if names:
+        ax.legend()
+    return ax

@@ -1,0 +1,88 @@
+"""Whole figures of an analysis, at the width of a two-column paper."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from sgnstats.analysis import Analysis, analyze
+from sgnstats.plot import distribution, style, tail
+from sgnstats.stats.qq import qq_points
+from sgnstats.stats.samples import UnusableSample
+
+FAMILIES = ("normal", "lognormal", "pareto", "chi2", "chi")
+_MOST_ROWS = 6
+
+
+def qq_grid(noise: Any, families: Sequence[str] = FAMILIES, *, title: str = "") -> Figure:
+    """QQ plots of the noise norm: a row per stage, a column per family and the Gaussian baseline.
+
+    ``noise`` is a noise dataset or its :func:`sgnstats.analyze`. Each panel gives the bootstrap
+    p-value of its fit. Of more than six stages, six evenly spaced ones are shown.
+    """
+    analysis = noise if isinstance(noise, Analysis) else analyze(noise, families=families)
+    stages = list(analysis.stages.values()) or [analysis]
+    stages = [
+        stages[i]
+        for i in np.unique(np.linspace(0, len(stages) - 1, _MOST_ROWS).round().astype(int))
+    ]
+    columns = [
+        *families,
+        *(
+            ["gaussian"]
+            if all(s.gaussian and s.gaussian.covariance == "exact" for s in stages)
+            else []
+        ),
+    ]
+    with style.paper():
+        height = len(stages) * min(1.05 * style.FULL_WIDTH / len(columns), 2) + 0.55
+        figure = Figure(figsize=(style.FULL_WIDTH, height), layout="constrained")
+        grid = figure.subplots(len(stages), len(columns), squeeze=False)
+        for stage, row in zip(stages, grid, strict=True):
+            for family, ax in zip(columns, row, strict=True):
+                if family == "gaussian" and stage.gaussian is not None:
+                    points, pvalue = stage.gaussian.qq_points(), stage.gaussian.pvalue
+                else:
+                    points, pvalue = (
+                        qq_points(stage.values, family),
+                        stage.fits["pvalue"].get(family, np.nan),
+                    )
+                distribution.qq(points, ax=ax).set(xlabel="", ylabel="")
+                if np.isfinite(pvalue):
+                    ax.text(
+                        1,
+                        0.03,
+                        f"$p$ = {pvalue:.2g}",
+                        transform=ax.transAxes,
+                        ha="right",
+                        va="bottom",
+                        fontsize=7,
+                    )
+            row[0].set_ylabel(stage.label.capitalize())
+        for family, ax in zip(columns, grid[0], strict=True):
+            ax.set_title(style.title(family, of_norms=True))
+        figure.supxlabel("Quantile of the fitted law (grey: 95% simultaneous band)", fontsize=8)
+        figure.supylabel("Quantile of the noise norm", fontsize=8)
+        if title:
+            figure.suptitle(style.literal(title), fontsize=9)
+    return figure
+
+
+def overview(analysis: Analysis) -> Figure:
+    """Six views of one sample: histogram, the two best fits' QQ plots, and three of the tail."""
+    values, best = analysis.values, list(analysis.fits.index[:3])
+    with style.paper():
+        figure = Figure(figsize=(style.FULL_WIDTH, 4), layout="constrained")
+        top, bottom = figure.subplots(2, 3)
+        distribution.histogram(values, best, ax=top[0])
+        for family, ax in zip([*best, "normal"], top[1:], strict=False):
+            distribution.qq(values, family, ax=ax)
+        tail.survival(values, best[:2], tail=analysis.tail, ax=bottom[0])
+        tail.mean_residual_life(values, ax=bottom[2])
+        try:
+            tail.hill(values, tail=analysis.tail, ax=bottom[1])
+        except UnusableSample:
+            bottom[1].set_axis_off()
+            bottom[1].text(0.5, 0.5, "No usable tail", ha="center", va="center")
+    return figure

@@ -1,0 +1,87 @@
+"""Diagnostic plots of a tail. Signed values are taken by their size."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from sgnstats.plot import style
+from sgnstats.stats import curves
+from sgnstats.stats.fitting import family_name
+from sgnstats.stats.tails import TailIndex
+
+
+def survival(
+    x: Any,
+    families: Sequence[str] = ("lognormal",),
+    *,
+    tail: TailIndex | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The survival function on log-log axes, with fitted families and an estimated power law."""
+    ax, (values, shares) = style.axes(ax), curves.survival(x)
+    ax.loglog(
+        values, shares, "o", color=style.DATA, markersize=2, markeredgewidth=0, label="Sample"
+    )
+    # Values near zero would take most of a logarithmic axis, and say nothing of the tail.
+    left = max(values[0], values[np.argmax(shares <= 0.9)] / 2)
+    grid, lines = np.geomspace(left, values[-1], 200), cycle(style.LINES)
+    for name, line in zip(map(family_name, families), lines, strict=False):
+        ax.plot(grid, curves.fitted_survival(x, name, grid), label=style.title(name), **line)
+    if tail is not None and np.isfinite(tail.alpha):
+        ends = np.array([tail.threshold, values[-1]])
+        heights = tail.n_tail / tail.n * (ends / tail.threshold) ** -tail.alpha
+        ax.plot(ends, heights, label=f"Power law, α = {tail.alpha:.3g}", **next(lines))
+    margin = (values[-1] / left) ** 0.04
+    ax.set(
+        xlabel="Size x",
+        ylabel="P(|X| ≥ x)",
+        xlim=(left, values[-1] * margin),
+        ylim=(shares[-1] / 2, 1.5),
+    )
+    style.log_ticks(ax.xaxis, *ax.get_xlim())
+    ax.legend(loc="lower left")
+    return ax
+
+
+def _with_interval(curve: curves.Curve, ax: Axes | None, confidence: float) -> Axes:
+    ax = style.axes(ax)
+    ax.fill_between(
+        curve.x,
+        curve.low,
+        curve.high,
+        color=style.BAND,
+        linewidth=0,
+        label=f"{100 * confidence:g}% pointwise",
+    )
+    ax.plot(curve.x, curve.y, color=style.DATA, linewidth=1)
+    return ax
+
+
+def hill(
+    x: Any, *, tail: TailIndex | None = None, confidence: float = 0.95, ax: Axes | None = None
+) -> Axes:
+    """Hill's estimate against the size of the tail. A power law shows as a level stretch."""
+    curve = curves.hill_curve(x, confidence)
+    ax = _with_interval(curve, ax, confidence)
+    ax.axhline(2, label="α = 2", **style.LINES[2])
+    if tail is not None:
+        ax.axvline(tail.n_tail, label="Chosen tail", **style.LINES[0])
+    ax.set(
+        xscale="log",
+        xlabel="Values in the tail",
+        ylabel="Tail index α",
+        ylim=(0, 1.5 * max(curve.y.max(), 2)),
+    )
+    ax.legend(loc="upper right")
+    return ax
+
+
+def mean_residual_life(x: Any, *, confidence: float = 0.95, ax: Axes | None = None) -> Axes:
+    """The mean excess over a threshold: level for an exponential tail, rising for a power law."""
+    ax = _with_interval(curves.mean_residual_life(x, confidence), ax, confidence)
+    ax.set(xlabel="Threshold", ylabel="Mean excess")
+    ax.legend(loc="best")
+    return ax

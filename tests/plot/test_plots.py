@@ -1,0 +1,59 @@
+import matplotlib as mpl
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from scipy import stats
+
+import sgnstats as sgn
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_qq_pairs_fitted_and_sample_quantiles(rng, ax):
+    x = rng.lognormal(1, 0.5, 200)
+    assert sgn.plot.qq(x, "lognormal", ax=ax) is ax
+    expected = stats.lognorm.ppf(np.arange(0.5, 200) / 200, *stats.lognorm.fit(x, floc=0))
+    np.testing.assert_allclose(ax.lines[-1].get_data(), [expected, np.sort(x)])
+
+
+def test_a_long_sample_keeps_its_extremes(rng, ax):
+    x = rng.normal(size=100_000)
+    shown = sgn.plot.qq(x, ax=ax).lines[-1].get_ydata()
+    assert len(shown) < 1000
+    np.testing.assert_array_equal(shown[-50:], np.sort(x)[-50:])
+
+
+@pytest.mark.parametrize("family", ["laplace", "exponential"])
+def test_the_fitted_survival_follows_the_sample(rng, ax, family):
+    x = rng.laplace(size=20_000)
+    at, fitted = sgn.plot.survival(x, [family], ax=ax).lines[1].get_data()
+    np.testing.assert_allclose(fitted, [np.mean(abs(x) > v) for v in at], atol=0.015)
+
+
+def test_the_histogram_is_a_density_even_with_outliers(rng, ax):
+    sgn.plot.histogram(rng.standard_cauchy(50_000), ["t"], ax=ax)
+    heights, edges, _ = ax.patches[0].get_data()
+    assert heights @ np.diff(edges) == pytest.approx(
+        np.ptp(stats.cauchy.cdf(edges[[0, -1]])), abs=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda g: g.pareto(0.5, 300),
+        lambda g: g.standard_cauchy(300),
+        lambda g: g.uniform(1, 1.01, 300),
+        lambda g: g.poisson(3, 300),
+    ],
+)
+def test_figures_are_written_and_leave_no_theme(rng, tmp_path, draw):
+    before, analysis = dict(mpl.rcParams.copy()), sgn.analyze(draw(rng), n_resamples=19)
+    sgn.plot.save_figure(sgn.plot.qq_grid(analysis, title=r"$\nonsense$"), tmp_path / "grid")
+    pdf, png = sgn.plot.save_figure(sgn.plot.overview(analysis), tmp_path / "all")
+    assert b"/FontFile2" in pdf.read_bytes()
+    assert png.read_bytes().startswith(b"\x89PNG")
+    assert dict(mpl.rcParams.copy()) == before

@@ -1,0 +1,93 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import sgnstats as sgn
+from sgnstats.cli import app
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(
+        app, list(map(str, arguments)), catch_exceptions=False
+    )
+
+
+def test_the_default_run(cli, tmp_path):
+    result = cli("run")
+    assert result.exit_code == 0
+    assert all(
+        text in result.stdout
+        for text in ("GCN on digits graph", "GIN on", "p, lognormal", "verdict")
+    )
+    files = list((tmp_path / "sgnstats-results").iterdir())
+    assert sorted(path.suffix for path in files) == sorted([".nc", ".pdf", ".png", ".json"] * 2)
+    for path in files:
+        if path.suffix == ".nc":
+            noise = sgn.load(path)
+            assert (noise["norm"].shape, noise.attrs["method"]) == ((3, 1000), "gram")
+            assert noise["test_accuracy"][-1] > 0.85
+
+
+def test_a_used_folder_loses_nothing_and_a_rerun_resumes(cli, tmp_path, rng):
+    (tmp_path / "job").mkdir()
+    np.savez(tmp_path / "job/mine.npz", x=rng.normal(size=(80, 4)), y=rng.integers(3, size=80))
+    (tmp_path / "job/run.toml").write_text(
+        'data = "mine.npz"\nout = "out"\nwidth = 8\nn_steps = 0\nbatch_size = 8\nn_draws = 50'
+    )
+    assert "Reused" not in cli("run", "job/run.toml").stdout
+    (first,) = (tmp_path / "job/out").glob("*.nc")
+    content = first.read_bytes()
+    assert "Reused" in cli("run", "job/run.toml").stdout
+    assert "Reused" not in cli("run", "job/run.toml", "--width", 9).stdout
+    np.savez(tmp_path / "job/mine.npz", x=rng.normal(size=(80, 4)), y=rng.integers(3, size=80))
+    assert "Reused" not in cli("run", "job/run.toml").stdout
+    assert (first.read_bytes(), len(list(first.parent.glob("*.nc")))) == (content, 3)
+    assert json.loads(cli("analyze", first, "--json").stdout)["n"] == 50
+
+
+@pytest.mark.parametrize(
+    ("toml", "cause"),
+    [
+        ("widht = 3", "Did you mean 'width'"),
+        ("model = 'vgg'", "Choose from: gcn"),
+        ("width = ", "not valid TOML"),
+        ("width = 'x'", "integer"),
+        ("out = 3", "folder"),
+        ("[model]\nname = 1", "string"),
+    ],
+)
+def test_a_bad_config_is_one_line(cli, tmp_path, toml, cause):
+    (tmp_path / "run.toml").write_text(toml)
+    result = cli("run", "run.toml")
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+    assert cause in result.stderr
+    assert not (tmp_path / "sgnstats-results").exists()
+
+
+def test_analyze(cli, tmp_path, rng):
+    rows = "".join(f"{i},1,{value}\n" for i, value in enumerate(rng.pareto(1, 500) + 1))
+    (tmp_path / "log.csv").write_text("step,loss,norm\n" + rows)
+    assert "'loss', 'norm'" in cli("analyze", "log.csv").stderr
+    found = json.loads(
+        cli("analyze", "log.csv", "--column", "norm", "--json", "--out", "out").stdout
+    )
+    assert (found["n"], found["verdict"], found["fits"][0]["family"]) == (500, "heavy", "pareto")
+    assert sorted(path.suffix for path in (tmp_path / "out").iterdir()) == [".json", ".pdf", ".png"]
+    assert cli("analyze", "log.csv", "--column", "norm").stdout.startswith("Verdict: heavy.")
+    assert cli("analyze", "absent.csv").stderr == "Error: absent.csv: No such file or directory.\n"
+
+
+def test_help_imports_no_torch():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "sgnstats", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert "analyze" in result.stdout
+    assert "torch" not in result.stderr

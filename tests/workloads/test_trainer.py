@@ -1,0 +1,97 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import sgnstats as sgn
+from sgnstats.workloads.gnns import MeanResidualLayer, TwoMlpLayer
+from sgnstats.workloads.settings import parse_settings
+from sgnstats.workloads.trainer import run_workload
+from tests.oracle import DEVICE, noise_vectors
+
+QUICK = {"n_steps": 40, "n_draws": 20, "device": str(DEVICE)}
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "more"),
+    [
+        ("gcn", "digits", {}),
+        ("gin", "digits", {}),
+        ("gcn-lee", "digits", {}),
+        ("gin-lee", "digits", {}),
+        ("mlp", "digits", {"width": 32, "depth": 3, "optimizer": "momentum", "bias": False}),
+        ("lenet", "digits", {"optimizer": "adam", "n_train": 300, "n_relabelled": 50}),
+        ("gin", "mutag", {}),
+        ("gcn", "freesolv", {}),
+    ],
+)
+def test_each_workload_learns_and_its_noise_is_the_float64_loops(request, model, data, more):
+    if data != "digits":
+        request.getfixturevalue("public_data")
+    noise, workload = run_workload(parse_settings({"model": model, "data": data, **QUICK, **more}))
+    assert noise["step"].values.tolist() == [0, 20, 40]
+    assert noise["train_loss"][-1] < noise["train_loss"][0]
+    assert noise.sizes["training_step"] == 40
+    assert noise.attrs["method"] == "gram"
+    calls = {
+        "nodes": lambda m, g: m(g.x, g.edge_index),
+        "graphs": lambda m, g: m(g.x, g.edge_index, g.batch),
+    }
+    last, examples = noise.isel(step=-1), workload.examples
+    exact = noise_vectors(
+        workload.model,
+        workload.loss_fn,
+        examples.train,
+        last["batch"].values,
+        "full",
+        calls.get(examples.kind),
+    )
+    np.testing.assert_allclose(last["norm"], np.linalg.norm(exact, axis=1), rtol=1e-4)
+
+
+def test_gcn_on_cora(public_data):
+    noise = sgn.train("gcn", "cora", progress=False, device=str(DEVICE))
+    assert noise["test_accuracy"][-1] > 0.78
+    assert noise.attrs["method"] == "gram"
+
+
+def test_measuring_does_not_change_training_and_the_config_repeats_it():
+    state, options = torch.get_rng_state(), {**QUICK, "width": 16, "dropout": 0.2, "device": "cpu"}
+    often, once = (
+        sgn.train("mlp", measure_at=steps, progress=False, **options)
+        for steps in ([0, 7, 40], [40])
+    )
+    assert torch.equal(torch.get_rng_state(), state)
+    assert often.attrs["reference"] == "draws"
+    np.testing.assert_array_equal(often["batch_loss"], once["batch_loss"])
+    assert sgn.train(**json.loads(once.attrs["config"]), progress=False).identical(once)
+
+
+def test_the_variants_follow_their_formulas():
+    h, edges = torch.randn(3, 4), torch.tensor([[1, 2], [0, 0]])
+    gcn, gin = MeanResidualLayer(4), TwoMlpLayer(4)
+    gin.conv.eps.data.fill_(0.3)
+    torch.testing.assert_close(
+        gcn(h, edges)[0], (gcn.mean.lin_l.weight @ h[1:].mean(0) + h[0]).relu()
+    )
+    f = gin.f(h)
+    torch.testing.assert_close(gin(h, edges)[:1], gin.conv.nn(1.3 * f[:1] + f[1] + f[2]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"model": "mlp", "learning_rate": 1e9}, "diverged at step"),
+        ({"model": "gnc"}, "Choose from: gcn, gin"),
+        ({"data": "kora"}, "Did you mean 'cora'"),
+        ({"widht": 3}, "Did you mean 'width'"),
+        ({"optimizer": "lion"}, "'sgd', 'momentum' or 'adam'"),
+        ({"batch_size": 10_000}, "larger than the data"),
+        ({"measure_at": [41]}, "past n_steps"),
+        ({"device": "tpu"}, "Choose from: auto, cpu"),
+    ],
+)
+def test_bad_settings(settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        sgn.train(progress=False, **{**QUICK, **settings})
