@@ -6,6 +6,7 @@ Each repetition is seeded by its row's name and its number, so any part can be r
 """
 
 import argparse
+import logging
 import warnings
 import zlib
 from collections.abc import Callable
@@ -58,6 +59,7 @@ INDEX = {
     "Fréchet(2)": 2,
     "Burr(c = 2, k = 1)": 2,
     "Burr(c = 1, k = 2)": 2,
+    "stable(1.3)": 1.3,
     "Pareto(2), AR(1) with ρ = 0.9": 2,
 }
 NULLS = {
@@ -202,6 +204,7 @@ def _tail(law: str, g: Rng) -> list[float]:
 def _against_tailestim(law: str, g: Rng) -> list[float]:
     from tailestim import HillEstimator
 
+    logging.disable()
     x, peer = abs(LAWS[law](g, 10_000)), HillEstimator(base_seed=int(g.integers(2**31)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -237,7 +240,7 @@ def intervals(times: int) -> None:
 
 def accuracy(times: int) -> None:
     header("RMSE of ξ = 1/α, n = 10,000", "sgnstats", "tailestim's Hill")
-    for law in list(INDEX)[:6]:
+    for law in list(INDEX)[:7]:
         row(
             [
                 law,

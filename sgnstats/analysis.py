@@ -67,7 +67,8 @@ class Analysis:
         if self.tail is not None:
             t = self.tail
             lines.append(
-                f"Tail index (Hill, {t.n_tail:,} values above {t.threshold:.4g}): {t.alpha:.3g}, 95% interval {t.ci[0]:.3g} to {t.ci[1]:.3g}"
+                f"Tail index (Hill, {t.n_tail:,} values above {t.threshold:.4g}): {t.alpha:.3g}, "
+                f"95% interval {t.ci[0]:.3g} to {t.ci[1]:.3g}"
             )
         if self.stable is not None:
             s = self.stable
@@ -79,11 +80,13 @@ class Analysis:
             lines.append(f"Stable index: {np.nanmedian(s.alpha):.3g}{spread}")
         if self.gaussian is not None:
             lines.append(
-                f"Gaussian baseline ({self.gaussian.covariance} covariance): p = {self.gaussian.pvalue:.3g}"
+                f"Gaussian baseline ({self.gaussian.covariance} covariance): p = "
+                f"{self.gaussian.pvalue:.3g}"
             )
         if self.normality is not None:
             lines.append(
-                f"Normality over {self.normality.n_directions} directions: corrected p = {self.normality.pvalue:.3g}"
+                f"Normality over {self.normality.n_directions} directions: corrected p = "
+                f"{self.normality.pvalue:.3g}"
             )
         yield "\n".join(lines)
         yield self.fits[["delta_aic", "statistic", "pvalue", "rejected", "parameters"]].rename(
@@ -175,7 +178,8 @@ def analyze(
     return replace(
         result,
         notes=(
-            f"The values are the norms of {len(array)} centred vectors of {array.shape[1]} coordinates.",
+            f"The values are the norms of {len(array)} centred vectors of {array.shape[1]} "
+            f"coordinates.",
             *result.notes,
         ),
     )
@@ -256,7 +260,8 @@ def _layer_row(values: np.ndarray, seed: int) -> dict[str, Any]:
 def _analyse_dataset(noise: Any, one: Callable[[np.ndarray, Any], Analysis], seed: int) -> Analysis:
     if "norm" not in noise:
         raise ValueError(
-            f"A noise dataset has a variable 'norm'; this one has {', '.join(map(str, noise.data_vars))}."
+            f"A noise dataset has a variable 'norm'; this one has "
+            f"{', '.join(map(str, noise.data_vars))}."
         )
     dims = [dim for dim in _STAGES if dim in noise["norm"].dims]
     stages, rows, layers = {}, {}, {}

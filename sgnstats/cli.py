@@ -26,9 +26,8 @@ def _one_line_errors() -> Iterator[None]:
         yield
     except (ValueError, OSError, MemoryError) as error:
         named = isinstance(error, OSError) and error.filename
-        print(
-            f"Error: {f'{error.filename}: {error.strerror}.' if named else error}", file=sys.stderr
-        )  # type: ignore[union-attr]
+        text = f"{named}: {getattr(error, 'strerror', '')}." if named else str(error)
+        print(f"Error: {text}", file=sys.stderr)
         raise typer.Exit(1) from None
 
 
@@ -55,13 +54,15 @@ def run(
     model: Annotated[
         list[str] | None,
         _option(
-            "gcn, gin, gcn-lee, gin-lee, mlp or lenet. May be repeated. Default: gcn and gin on graphs, otherwise mlp."
+            "gcn, gin, gcn-lee, gin-lee, mlp or lenet. May be repeated. Default: gcn and gin on "
+            "graphs, otherwise mlp."
         ),
     ] = None,
     data: Annotated[
         str | None,
         _option(
-            "digits (default), cora, mutag, freesolv, mnist, fashion-mnist, cifar10, tu:NAME, or a .npz file."
+            "digits (default), cora, mutag, freesolv, mnist, fashion-mnist, cifar10, tu:NAME, or "
+            "a .npz file."
         ),
     ] = None,
     out: Annotated[

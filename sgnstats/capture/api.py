@@ -203,7 +203,9 @@ def capture_noise(
                 capture, lambda: problem_in(torch.float64), request, method, reference
             )
     sampling = "given" if given is not None else f"{'with' if replace else 'without'} replacement"
-    return result.to_dataset(capture, request, sampling, fanouts, several=np.ndim(batch_size) > 0)
+    return result.to_dataset(
+        capture, request, sampling, fanouts, several=np.asarray(batch_size).ndim > 0
+    )
 
 
 def _in_float64(model: nn.Module, loss_fn: LossFn | None) -> tuple[nn.Module, LossFn | None]:

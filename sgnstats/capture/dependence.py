@@ -24,12 +24,15 @@ class Bits(Protocol):
         """Whether an index tensor could point elsewhere for other data."""
 
 
-Rule = Callable[[Call, Bits], np.ndarray | list[np.ndarray]]
+Rule = Callable[[Call, Bits], Any]  # the bytes of all results, or a list with those of each
 RULES: dict[str, Rule] = {}
 
 # Criteria that are one operator, reduction included.
 CRITERIA = frozenset(
-    ["mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"]
+    (
+        "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy "
+        "binary_cross_entropy_with_logits"
+    ).split()
 )
 ROW_CRITERIA = frozenset({"nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"})
 
@@ -143,7 +146,8 @@ def _recurrent(call: Call, bits: Bits) -> np.ndarray | list[np.ndarray]:
 @_rule("cat stack flip roll repeat constant_pad_nd pixel_shuffle pixel_unshuffle")
 def _moved(call: Call, bits: Bits) -> np.ndarray:
     """These only move entries, so the operator itself moves the bytes."""
-    first, *rest = [0 if name == "value" else value for name, value in call.arguments.items()]
+    values: list[Any] = [0 if name == "value" else value for name, value in call.arguments.items()]
+    first, *rest = values
     if isinstance(first, Tensor):
         return call.op(torch.from_numpy(bits.of(first).copy()), *rest).numpy()
     return call.op([torch.from_numpy(bits.of(part).copy()) for part in first], *rest).numpy()

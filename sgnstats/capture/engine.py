@@ -55,7 +55,8 @@ def capture(problem: Problem, request: Request, method: str, reference: str) -> 
         )
     if len(request.batches[0]) < 2:
         raise ValueError(
-            f"The reference is the mean of the draws ({obstacle or 'as asked'}), so n_draws must be at least 2."
+            f"The reference is the mean of the draws ({obstacle or 'as asked'}), so n_draws must "
+            f"be at least 2."
         )
     try:
         outcome = plan.run(problem, found, request, method, "draws")

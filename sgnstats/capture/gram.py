@@ -47,7 +47,7 @@ def layer_squares(
         matrix += block.gram(kind)
     own = matrix.diagonal().clone()
     mean_squares = [weight @ matrix @ weight for weight in weights]
-    squares = []
+    squares: list[Tensor] = []
     for weight, index, mean_square in zip(weights, batches, mean_squares, strict=True):
         if not squares or weight is not weights[0]:
             shift = matrix @ weight
@@ -77,6 +77,7 @@ def covariance(matrix: Tensor, mean_square: Tensor, spectrum: bool | None) -> di
         "noise_scale": own.sum() / n / mean_square,
         "example_share": own / own.sum(),
     }
-    if spectrum or (spectrum is None and n <= _SPECTRUM_BY_DEFAULT):
+    wanted = spectrum or (spectrum is None and n <= _SPECTRUM_BY_DEFAULT)
+    if wanted and bool(facts["trace"].isfinite()):
         facts["spectrum"] = torch.linalg.eigvalsh(matrix).flip(0).clamp(min=0) / n
     return facts

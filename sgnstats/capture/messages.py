@@ -37,7 +37,9 @@ class DeferredMessages:
         if self.pending is not None:
             (memory, features, source), self.pending = self.pending, None
             if (alive := memory()) is not None:
-                messages = features.new_empty(0).set_(alive, 0, (len(source), features.shape[1]))
+                messages = features.new_empty(0).set_(
+                    alive, 0, (len(source), features.shape[1]), (features.shape[1], 1)
+                )
                 torch.index_select(features, 0, source, out=messages)
 
     def run(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], writes: bool) -> Any:
@@ -46,13 +48,11 @@ class DeferredMessages:
             held = [t.untyped_storage() if t.layout == torch.strided else None for t in inputs]
             read = [s is not None and s is memory() for s in held]
             changes = writes and any(held[0] is t.untyped_storage() for t in (features, source))
-            if func is aten.scatter_add_.default and read == [False, False, True] and not changes:
-                if _sums_rows(*args, shape=(len(source), features.shape[1])):
-                    target = args[2][:, 0]
-                    starts = starts_of(torch.bincount(target, minlength=len(args[0])))
-                    return args[0].add_(
-                        row_sums(features, source[target.argsort(stable=True)], starts)
-                    )
+            sums = func is aten.scatter_add_.default and read == [False, False, True]
+            if sums and not changes and _sums_rows((len(source), features.shape[1]), *args):
+                target = args[2][:, 0]
+                starts = starts_of(torch.bincount(target, minlength=len(args[0])))
+                return args[0].add_(row_sums(features, source[target.argsort(stable=True)], starts))
             if any(read) or changes or kwargs.get("out") is not None:
                 self.settle()
         if func is aten.index_select.default and _is_wide_gather(*args):
@@ -78,7 +78,7 @@ def _is_wide_gather(features: Tensor, dim: int, source: Tensor) -> bool:
 
 
 def _sums_rows(
-    total: Tensor, dim: int, target: Tensor, messages: Tensor, shape: tuple[int, int]
+    shape: tuple[int, int], total: Tensor, dim: int, target: Tensor, messages: Tensor
 ) -> bool:
     return (
         dim in (0, -2)

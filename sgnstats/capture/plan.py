@@ -47,7 +47,9 @@ class Planner:
         if method != "auto":
             return self._shared([method], np.inf)
         vectorise = self._vectorise([b.shape for b in self.request.batches])
-        allowed = sum(self._direct_seconds(*b.shape, vectorise) for b in self.request.batches)
+        allowed = sum(
+            self._direct_seconds(len(b), b.shape[1], vectorise) for b in self.request.batches
+        )
         try:
             return self._shared(["gram", "factored"], allowed)
         except NotApplicable as refusal:

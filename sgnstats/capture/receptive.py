@@ -235,21 +235,21 @@ class _Backward:
 
     def _aggregate(self, step: Aggregation, pairs: Pairs, n_targets: int) -> None:
         node = step.edge[0]
-        if kind(node) == "Mm" and (weight := node.next_functions[1])[0] is not None:
-            if leaf_of(weight[0])[0] is not None and linear_input(node).layout == torch.strided:
-                # A (X W) = (A X) W: aggregating the inputs keeps W's pairs one hop fewer.
-                inputs = linear_input(node)
-                used, row = pairs.row.unique(return_inverse=True)
-                counts, links = step.links(used, n_targets, self.allowance, 1)
-                weights = None if step.weights is None else step.weights[links].to(inputs.dtype)
-                summed = row_sums(inputs, step.source[links], starts_of(counts), weights)
-                self.collector.add(
-                    weight, Product(self.n, pairs.values, summed, pairs.example, row, True)
-                )
-                if node.next_functions[0][0] is None:
-                    return
-                pairs = replace(pairs, values=pairs.values @ node._saved_mat2.detach().T)
-                step = replace(step, edge=node.next_functions[0])
+        weight = node.next_functions[1] if kind(node) == "Mm" else (None, 0)
+        is_leaf = weight[0] is not None and leaf_of(weight[0])[0] is not None
+        if is_leaf and (inputs := linear_input(node)).layout == torch.strided:
+            # A (X W) = (A X) W: aggregating the inputs keeps W's pairs one hop fewer.
+            used, row = pairs.row.unique(return_inverse=True)
+            counts, links = step.links(used, n_targets, self.allowance, 1)
+            weights = None if step.weights is None else step.weights[links].to(inputs.dtype)
+            summed = row_sums(inputs, step.source[links], starts_of(counts), weights)
+            self.collector.add(
+                weight, Product(self.n, pairs.values, summed, pairs.example, row, True)
+            )
+            if node.next_functions[0][0] is None:
+                return
+            pairs = replace(pairs, values=pairs.values @ node._saved_mat2.detach().T)
+            step = replace(step, edge=node.next_functions[0])
         counts, links = step.links(
             pairs.row, n_targets, self.allowance, 8 + pairs.values[0].numel()
         )

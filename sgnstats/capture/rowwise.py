@@ -10,7 +10,11 @@ from sgnstats.capture.sites import BATCH_NORMS, RESHAPES, Node, Rows, arithmetic
 
 # Their Jacobian in the first operand is diagonal, so autograd's own node gives it, applied to ones.
 _ENTRYWISE = frozenset(
-    ["Relu", "LeakyRelu", "Elu", "Celu", "Gelu", "Silu", "Mish", "Softplus", "Tanh", "Sigmoid", "LogSigmoid", "Hardtanh", "Hardswish", "Exp", "Log", "Log1P", "Sqrt", "Rsqrt", "Pow", "Neg", "Abs", "Sin", "Cos", "Clamp", "ClampMin", "ClampMax", "Threshold", "MaskedFill", "Rsub", "Reciprocal"]
+    (
+        "Relu LeakyRelu Elu Celu Gelu Silu Mish Softplus Tanh Sigmoid LogSigmoid Hardtanh Hardswish "
+        "Exp Log Log1P Sqrt Rsqrt Pow Neg Abs Sin Cos Clamp ClampMin ClampMax Threshold "
+        "MaskedFill Rsub Reciprocal"
+    ).split()
 )
 
 

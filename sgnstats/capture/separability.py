@@ -18,7 +18,7 @@ from sgnstats.capture.tape import Call, describe, storage
 
 N_BITS = 7  # odd, so that no power-of-two grouping of a longer batch keeps to one bit
 _NOTHING = np.zeros((), np.uint8)
-_LINEAR = frozenset(["add", "sub", "rsub", "neg", "sum", "mean", "to_copy", "clone", "stack", "cat"])
+_LINEAR = frozenset("add sub rsub neg sum mean to_copy clone stack cat".split())
 
 
 def bit(example: np.ndarray) -> np.ndarray:

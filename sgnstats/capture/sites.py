@@ -28,7 +28,7 @@ MATRIX_OPERAND = {"Mm": 1, "Addmm": 2}
 def kind(node: Node) -> str:
     """'Addmm' for AddmmBackward0. A user's own Function never passes for a built-in one."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
-        return f"the custom function {node.name()}"
+        return f"the custom function {type(node).__name__}"
     return type(node).__name__.split("Backward")[0]
 
 

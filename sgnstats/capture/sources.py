@@ -215,14 +215,15 @@ def _plain_source(
     ):
         raise TypeError(
             "data must be arrays (X, y), a map-style Dataset, a DataLoader over one, a PyG Data "
-            f"or a PyG dataset, so that batches can be drawn by index; got {type(dataset).__name__}."
+            f"or a PyG dataset, so that batches can be drawn by index; got "
+            f"{type(dataset).__name__}."
         )
     return DatasetSource(dataset, collate, like.device, dtype)
 
 
 def _follow_sampler(source: Source, loader: torch_data.DataLoader) -> None:
     """Sample from the law that the loader samples from, without ever iterating over it."""
-    batcher = loader.batch_sampler
+    batcher: Any = loader.batch_sampler
     while hasattr(batcher, "batch_sampler"):  # accelerate's shard of a batch sampler
         batcher = batcher.batch_sampler
     sampler = batcher.sampler if type(batcher) is torch_data.BatchSampler else None

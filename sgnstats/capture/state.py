@@ -17,7 +17,7 @@ class RandomState:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.host = torch.get_rng_state()
-        self.accelerator = (
+        self.accelerator: Any = (
             None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
         )
         self.numpy: Any = np.random.get_state()  # noqa: NPY002

@@ -15,7 +15,10 @@ from sgnstats.capture.messages import DeferredMessages
 
 # Their results take only a shape from their argument.
 _FACTORIES = frozenset(
-    ["empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided", "is_same_size"]
+    (
+        "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full "
+        "new_empty_strided is_same_size"
+    ).split()
 )
 _HALF = (torch.float16, torch.bfloat16)
 

@@ -53,7 +53,7 @@ def qq_grid(noise: Any, families: Sequence[str] = FAMILIES, *, title: str = "") 
                     ax.text(
                         1,
                         0.03,
-                        f"$p$ = {pvalue:.2g}",
+                        f"$p$ {'≤' if pvalue <= 0.001 else '='} {max(pvalue, 0.001):.2g}",
                         transform=ax.transAxes,
                         ha="right",
                         va="bottom",

@@ -15,7 +15,7 @@ from sgnstats.store.atomic import atomic_path
 FULL_WIDTH = 6.75  # inches: both columns of a two-column paper
 # Okabe and Ito's colours, which stay apart under the common forms of colour blindness.
 DATA, BAND = "#0072B2", "#D9D9D9"
-LINES = [
+LINES: list[dict[str, Any]] = [
     {"color": colour, "linestyle": dashes, "linewidth": 1.1}
     for colour, dashes in zip(
         ["#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9"],

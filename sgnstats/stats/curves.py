@@ -63,7 +63,7 @@ def _multiples(
 
 def hill_curve(x: Any, confidence: float = 0.95) -> Curve:
     """Hill's α against the size of the tail, with pointwise intervals."""
-    tail = Tail(as_sample(x))
+    tail = Tail(as_sample(x)).require_span()
     logs, k = np.log(tail.descending), _tail_sizes(tail.descending, 5)
     xi = (logs - logs[0]).cumsum()[k - 1] / k - (logs[k] - logs[0])
     low, high = hill_interval(

@@ -25,7 +25,7 @@ def _wald(xi: float, variance: float) -> Estimate:
 
 
 def hill_interval(
-    xi: np.ndarray | float, k: np.ndarray | int, z: float
+    xi: np.ndarray | float, k: np.ndarray | int, z: np.ndarray | float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Exact for a Pareto tail, where k times the estimate over ξ has a gamma law."""
     outside = special.ndtr(-z)

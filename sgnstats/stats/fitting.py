@@ -93,7 +93,8 @@ class _Fitter:
         tied = np.mean(np.diff(self.rows) == 0)
         if tied > 0.1:
             self.notes.append(
-                f"{tied:.0%} of the values repeat another, which counts against every continuous law."
+                f"{tied:.0%} of the values repeat another, which counts against every "
+                f"continuous law."
             )
         self.nulls: dict[str, np.ndarray] = {}
 

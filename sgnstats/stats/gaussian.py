@@ -59,14 +59,16 @@ def _vectors(x: Any) -> np.ndarray:
     if hasattr(x, "data_vars"):
         if "projection" not in x:
             raise UnusableSample(
-                "This needs signed noise. Capture with n_projections=, or with spectrum=True for the Gaussian baseline."
+                "This needs signed noise. Capture with n_projections=, or with spectrum=True for "
+                "the Gaussian baseline."
             )
         x = x["projection"]
     vectors = as_array(x)
     vectors = vectors[:, None] if vectors.ndim == 1 else vectors
     if vectors.ndim != 2 or len(vectors) < MIN_VALUES:
         raise ValueError(
-            f"Expected one step's noise as (draw, coordinate) with at least {MIN_VALUES} draws, got shape {vectors.shape}."
+            f"Expected one step's noise as (draw, coordinate) with at least {MIN_VALUES} draws, "
+            f"got shape {vectors.shape}."
         )
     if not np.ptp(vectors, axis=0).any():
         raise UnusableSample("The noise is constant.")
@@ -83,7 +85,8 @@ def _batch_factor(noise: Any) -> float:
     b = int(noise["batch_size"]) if "batch_size" in noise.coords else noise.attrs["batch_size"]
     if sampling not in ("with replacement", "without replacement"):
         raise UnusableSample(
-            f"The exact covariance is not known for {sampling} batches. Capture with n_projections=."
+            f"The exact covariance is not known for {sampling} batches. Capture with "
+            f"n_projections=."
         )
     factor = 1 / b if sampling == "with replacement" else (n - b) / (b * (n - 1))
     return factor * (b**2 if noise.attrs["reduction"] == "sum" else 1)

@@ -89,7 +89,8 @@ def independence_test(
     ]
     if left_out > 1e-4:
         notes.append(
-            f"The statistic is that of low-rank kernels, which leave out up to {left_out:.2%} of a trace. The p-value is valid for them."
+            f"The statistic is that of low-rank kernels, which leave out up to {left_out:.2%} of "
+            f"a trace. The p-value is valid for them."
         )
     pairs, higher_order_only = None, None
     if pairwise:
@@ -123,7 +124,8 @@ def independence_test(
 def _checked(variables: tuple[Any, ...]) -> list[np.ndarray]:
     if len(variables) < 2:
         raise ValueError(
-            "Give at least two variables. For the columns of a matrix: independence_test(*matrix.T)."
+            "Give at least two variables. For the columns of a matrix: "
+            "independence_test(*matrix.T)."
         )
     arrays = [as_array(v, f"Variable {i}") for i, v in enumerate(variables)]
     shapes = [a.shape for a in arrays]
@@ -161,7 +163,8 @@ def _test(
         mean, variance = joint.null_moments()
         if not (mean > 0 and variance > 0):
             raise ValueError(
-                "The gamma approximation needs more rows or more distinct values. Use method='dhsic'."
+                "The gamma approximation needs more rows or more distinct values. Use "
+                "method='dhsic'."
             )
         return (
             observed,

@@ -54,7 +54,8 @@ class Joint:
             most = min(int(_FEATURES ** (1 / d)), 200)
             if most < 2 and not fits:
                 raise ValueError(
-                    f"{d} variables of {self.n} rows are past the limit; use at most {int(np.sqrt(_DENSE_BYTES / (4 * d + 8)))} rows."
+                    f"{d} variables of {self.n} rows are past the limit; use at most "
+                    f"{int(np.sqrt(_DENSE_BYTES / (4 * d + 8)))} rows."
                 )
             self.factors, shares = map(list, zip(*(v.factor(most) for v in variables), strict=True))
             self.left_out = max(shares)

@@ -60,7 +60,7 @@ def magnitudes(
     """The positive sizes of ``x``, in order, and what was left out or turned over."""
     choice("side", side, ["both", "right", "left"])
     sizes = {"both": np.abs, "right": np.positive, "left": np.negative}[side](x)
-    zeros, negatives, notes = np.mean(x == 0), np.mean(x < 0), []
+    zeros, negatives, notes = float(np.mean(x == 0)), float(np.mean(x < 0)), []
     if zeros:
         notes.append(f"{share(zeros)} of the values are exactly zero and are left out.")
     if negatives:
@@ -96,7 +96,7 @@ def critical_value(confidence: float, degrees: float = np.inf) -> float:
 def monte_carlo_pvalue(observed: float, null: np.ndarray, tolerance: float = 0) -> float:
     """(1 + the resamples at least as extreme) / (1 + the resamples). Ties and failures count."""
     smaller = np.count_nonzero(null < observed - tolerance - 1e-12 * abs(observed))
-    return (1 + len(null) - smaller) / (1 + len(null))
+    return float((1 + len(null) - smaller) / (1 + len(null)))
 
 
 def along_axis(estimate: Callable[[np.ndarray], R], x: np.ndarray, axis: int | None) -> R:

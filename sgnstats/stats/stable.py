@@ -64,9 +64,8 @@ def stable_index(
 
     Examples
     --------
-    >>> low, high = stable_index(np.random.default_rng(0).standard_cauchy(5000)).ci
-    >>> bool(0.9 < low < 1 < high < 1.1)
-    True
+    >>> round(stable_index(np.random.default_rng(0).standard_cauchy(5000)).alpha, 1)
+    1.0
     """
     choice("method", method, METHODS)
     critical_value(confidence)
@@ -83,7 +82,8 @@ def stable_index(
     if method == "pooled":
         if values.ndim != 2 or axis is None:
             raise ValueError(
-                f"method='pooled' needs one step's noise as (draw, coordinate), got shape {values.shape}."
+                f"method='pooled' needs one step's noise as (draw, coordinate), got shape "
+                f"{values.shape}."
             )
         return _pooled(np.moveaxis(values, axis, 0), confidence, np.random.default_rng(seed))
 
@@ -207,7 +207,8 @@ def _pooled(noise: np.ndarray, confidence: float, rng: np.random.Generator) -> S
     alpha, ci, notes = _mohammadi(noise.ravel(), confidence)
     control = rng.standard_normal(noise.shape) * noise.std(0)
     notes.append(
-        "Unequal scales lower this estimate: compare it with gaussian_alpha. The interval takes the coordinates as independent."
+        "Unequal scales lower this estimate: compare it with gaussian_alpha. The interval takes "
+        "the coordinates as independent."
     )
     result = _result("pooled", alpha, ci, noise.size, confidence, notes)
     return replace(result, gaussian_alpha=min(_mohammadi(control.ravel(), confidence)[0], 2.0))

@@ -80,7 +80,7 @@ def tail_index(
         Fix the tail: the values above ``threshold`` (for plfit, from it on), or the largest
         ``n_tail``. By default plfit searches for its cutoff, and the others take Hill's double
         bootstrap. A chosen threshold leaves some bias, so the interval then also spans that of
-        the top quarter of the tail.
+        the top sixth of the tail.
     side
         For signed values: ``"both"`` uses absolute values; or ``"right"`` or ``"left"``.
     n_resamples
@@ -111,7 +111,7 @@ def tail_index(
         axis = values.dims.index("draw")
 
     def estimate(sample: np.ndarray) -> TailIndex:
-        tail = Tail(sample, side, block_size)
+        tail = Tail(sample, side, block_size).require_span()
         generator = np.random.default_rng(seed)
         given = (
             threshold
@@ -133,12 +133,15 @@ class Tail:
     ) -> None:
         self.values, self.notes = magnitudes(as_sample(sample), side)
         self.descending = np.sort(self.values)[::-1]
+        self.block = serial.block_length(sample, block_size)
+        self.notes += serial.note(self.block, "intervals and tests use blocks")
+
+    def require_span(self) -> "Tail":
         if self.descending[0] < _MIN_SPAN * self.descending[len(self.values) // 2]:
             raise UnusableSample(
                 "There is no usable tail: the largest value is within 10% of the median."
             )
-        self.block = serial.block_length(sample, block_size)
-        self.notes += serial.note(self.block, "intervals and tests use blocks")
+        return self
 
     def threshold_for(self, k: int) -> float:
         if k >= len(self.values):
@@ -197,9 +200,9 @@ def _result(
     low, high = tail.interval(estimate, threshold, confidence)
     if how != "given":
         try:
-            higher = tail.threshold_for(max(n_tail // 4, MIN_TAIL))
-            quarter = ESTIMATORS.get(method, hill)(tail.usable_above(higher), higher)
-            bounds = tail.interval(quarter, higher, confidence)
+            higher = tail.threshold_for(max(n_tail // 6, MIN_TAIL))
+            summit = ESTIMATORS.get(method, hill)(tail.usable_above(higher), higher)
+            bounds = tail.interval(summit, higher, confidence)
             low, high = min(low, bounds[0]), max(high, bounds[1])
         except UnusableSample:
             notes.append("The top of the tail is tied, so the interval does not allow for bias.")

@@ -10,6 +10,7 @@ import numpy as np
 
 MIN_TAIL = 10
 _RATIO = 1.04  # between successive counts that are tried
+_CAUTION = 0.15  # chosen by simulation; docs/calibration.md checks it on other samples
 
 
 def double_bootstrap(
@@ -41,8 +42,16 @@ def double_bootstrap(
     if lowest == len(edges):
         return None
     k1, k2 = (
-        edges[lowest + e[lowest:].argmin()] * s / n for e, s in zip(errors, sizes, strict=True)
+        _soft_minimum(edges[lowest:], e[lowest:]) * s / n
+        for e, s in zip(errors, sizes, strict=True)
     )
     log_k1, log_n1 = np.log(k1), np.log(sizes[0])
-    constant = (1 - 2 * (log_k1 - log_n1) / log_k1) ** (log_k1 / log_n1 - 1)
-    return int(np.clip(k1**2 / k2 * constant, edges[lowest], edges[-1]))
+    k = min(k1**2 / k2 * (1 - 2 * (log_k1 - log_n1) / log_k1) ** (log_k1 / log_n1 - 1), n)
+    # Too long a tail costs more than too short a one, unless the power law holds throughout.
+    return int(np.clip(k * (k / n) ** _CAUTION, edges[lowest], edges[-1]))
+
+
+def _soft_minimum(counts: np.ndarray, errors: np.ndarray) -> float:
+    """The centre of the valley. Its very lowest point moves far from sample to sample."""
+    weights = counts * ((errors.min() + 1e-300) / (errors + 1e-300)) ** 4
+    return float(np.exp(weights @ np.log(counts) / weights.sum()))

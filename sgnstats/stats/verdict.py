@@ -46,11 +46,6 @@ def _judge(x: np.ndarray, block_size: int | None) -> Verdict:
         return Verdict(
             "inconclusive", f"{n} values are too few to judge a tail; it takes {MIN_VALUES}."
         )
-    if abs(sizes).max() < 1.1 * np.median(abs(sizes[sizes != 0])):
-        return Verdict(
-            "not-heavy",
-            "The largest value is within 10% of the median, which leaves no room for a power-law tail.",
-        )
     tail = Tail(sizes, block_size=block_size)
     k = int(min(n / 8, 3.2 * np.sqrt(n)))
     try:
@@ -63,7 +58,10 @@ def _judge(x: np.ndarray, block_size: int | None) -> Verdict:
         tail.interval(estimate, threshold, 0.95),
         tail.interval(hill(summit, higher), higher, 0.95),
     )
-    found = f"The {len(top)} largest values fall with index {reciprocal(estimate.xi):.3g} (95% interval {_span(wide)})"
+    found = (
+        f"The {len(top)} largest values fall with index {reciprocal(estimate.xi):.3g} (95% "
+        f"interval {_span(wide)})"
+    )
     # Hill's estimate changes when a constant is added. The generalised Pareto shape does not.
     shape = gpd(top, threshold)
     if wide[0] > 0.5:
@@ -76,9 +74,12 @@ def _judge(x: np.ndarray, block_size: int | None) -> Verdict:
         return Verdict("inconclusive", f"{found}, which may lie on either side of 2.")
     if shape.xi > 0.5 or narrow[0] > 0.5 or len(top) * (threshold / top[0]) ** 2 < _OUTLIER:
         return Verdict("inconclusive", f"{found}, but the very largest fall more slowly than that.")
+    if shape.xi > 0.25 + estimate.xi and tail.interval(shape, threshold, 0.95)[1] > 0.5:
+        return Verdict("inconclusive", f"{found}, but a constant offset may hide a heavier tail.")
     if wide[1] > 0.5:
         return Verdict(
             "not-heavy",
-            f"The {len(summit)} largest values fall with an index of {_span(narrow)} (95% interval), which is above 2.",
+            f"The {len(summit)} largest values fall with an index of {_span(narrow)} (95% "
+            f"interval), which is above 2.",
         )
     return Verdict("not-heavy", f"{found}, which is above 2.")

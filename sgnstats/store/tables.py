@@ -134,7 +134,8 @@ def _decimal_mark(cells: list[str], separator: str | None) -> str:
             return mark
     example = next(cell for cell in cells if "," in cell or "." in cell)
     raise ValueError(
-        f"in {example!r} the mark may be decimal or group thousands. Say which mark is the decimal one: --decimal ',' or --decimal '.'"
+        f"in {example!r} the mark may be decimal or group thousands. Say which mark is the "
+        f"decimal one: --decimal ',' or --decimal '.'"
     )
 
 
@@ -155,7 +156,8 @@ def read_column(
         raise ValueError(f"The decimal mark must be '.' or ',', got {decimal!r}.")
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(
-            f"{path} is past the limit of {MAX_BYTES / 1e9:.0f} GB for text. Save the values as .npy."
+            f"{path} is past the limit of {MAX_BYTES / 1e9:.0f} GB for text. Save the values "
+            f"as .npy."
         )
     try:
         return _read(path.read_text(encoding="utf-8-sig"), column, decimal)

@@ -61,7 +61,8 @@ def build(settings: Settings, examples: Examples | None = None) -> Workload:
     if on_graph != (examples.kind != "rows"):
         fitting = "mlp, lenet" if on_graph else ", ".join(GRAPH_MODELS)
         raise ValueError(
-            f"The model {settings.model} does not take {examples.title}. For this data choose from: {fitting}."
+            f"The model {settings.model} does not take {examples.title}. For this data choose "
+            f"from: {fitting}."
         )
     if settings.model == "lenet" and (settings.width or settings.depth):
         raise ValueError("lenet has a fixed width and depth.")
@@ -99,7 +100,8 @@ def _model(s: Settings, examples: Examples) -> nn.Module:
     size = s.width * (n_inputs + s.width * (s.depth - 1))
     if 16 * size > s.memory_budget:
         raise MemoryError(
-            f"A model of about {size:.2g} parameters does not fit memory_budget = {s.memory_budget:.3g} bytes."
+            f"A model of about {size:.2g} parameters does not fit memory_budget = "
+            f"{s.memory_budget:.3g} bytes."
         )
     if s.model == "mlp":
         return relu_net(

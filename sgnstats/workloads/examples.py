@@ -34,7 +34,8 @@ def encode_targets(y: np.ndarray, task: str) -> tuple[Tensor, int, bool]:
         usual = len(names) <= (100 if y.dtype.kind == "f" else max(20, len(y) // 4))
         if whole and y.dtype.kind in "fiu" and usual == (y.dtype.kind == "f"):
             raise ValueError(
-                f"The targets are {len(names)} whole numbers of type {y.dtype}, which could be classes or "
+                f"The targets are {len(names)} whole numbers of type {y.dtype}, which could be "
+                f"classes or "
                 "quantities. Set task to classification or regression."
             )
         task = "regression" if y.dtype.kind == "f" else "classification"
@@ -43,7 +44,8 @@ def encode_targets(y: np.ndarray, task: str) -> tuple[Tensor, int, bool]:
         return columns, columns.shape[1], False
     if y.ndim != 1 or len(names) < 2:
         raise ValueError(
-            f"Classification needs one label per example and at least two classes; got {len(names)} in shape {y.shape}."
+            f"Classification needs one label per example and at least two classes; got "
+            f"{len(names)} in shape {y.shape}."
         )
     return torch.tensor(codes), len(names), True
 
@@ -92,7 +94,8 @@ def _rows(title: str, named: Mapping[str, np.ndarray], task: str) -> Examples:
     inputs = [_features(named[f"x{suffix}"]) for suffix in suffixes]
     if inputs[-1].shape[1:] != inputs[0].shape[1:]:
         raise ValueError(
-            f"A test input has shape {tuple(inputs[-1].shape[1:])}, a training input {tuple(inputs[0].shape[1:])}."
+            f"A test input has shape {tuple(inputs[-1].shape[1:])}, a training input "
+            f"{tuple(inputs[0].shape[1:])}."
         )
     if named["x"].dtype == np.uint8 and named["x"].ndim > 2:  # pixels
         spread, mean = torch.std_mean(inputs[0])
@@ -138,7 +141,8 @@ def _nodes(
     known, n_outputs, classifies = encode_targets(used, task)
     if classifies and n_outputs > 2 and used.dtype.kind in "if" and (used == -1).any():
         raise ValueError(
-            "Some training or test nodes have the label -1. Leave unlabelled nodes out of train_mask and test_mask."
+            "Some training or test nodes have the label -1. Leave unlabelled nodes out of "
+            "train_mask and test_mask."
         )
     y = known.new_zeros(len(x), *known.shape[1:])
     y[train | test] = known
@@ -196,7 +200,8 @@ def altered(
     n = n_train or len(ids)
     if not n_relabelled <= n <= len(ids) or (n_relabelled and not examples.classifies):
         raise ValueError(
-            f"n_train may be at most {len(ids)}, and n_relabelled at most n_train, for classes only."
+            f"n_train may be at most {len(ids)}, and n_relabelled at most n_train, for "
+            f"classes only."
         )
     kept = ids[rng.permutation(len(ids))[:n]]
     labels = torch.tensor(rng.integers(examples.n_outputs, size=n_relabelled))

@@ -58,7 +58,7 @@ def test_vectors_with_correlated_columns_are_not_falsely_rejected(rng, method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_dependence_of_higher_order_only(rng, method):
-    x, y = rng.permuted(np.tile([[1, 1, -1, -1], [1, -1, 1, -1]], 25).T, axis=None).reshape(2, 100)
+    x, y = rng.permutation(np.tile([[1, 1, -1, -1], [1, -1, 1, -1]], 25), axis=1)
     result = sgn.independence_test(x, y, x * y, method=method, pairwise=True, rng=0)
     assert result.pvalue <= 0.001
     assert result.higher_order_only
@@ -99,7 +99,6 @@ def test_trajectories_are_permuted_in_blocks(ar1):
 
 
 def test_weather_stations(public_data):
-    """Pfister et al. (2018) reject the independence of altitude, temperature and sunshine."""
     table = pd.read_csv(public_data / "independence/weather.csv")
     assert sgn.independence_test(*(table[c] for c in table), rng=0).pvalue == 0.001
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import sgnstats as sgn
 from sgnstats.stats import curves
@@ -104,7 +104,7 @@ def test_gpd_agrees_with_scipy_and_flags_its_bound(rng):
         stats.genpareto.fit(x, floc=1),
     )
     assert (result.xi, result.scale) == pytest.approx((shape, scale), rel=1e-3)
-    assert sgn.tail_index(rng.beta(3, 0.5, 2000), "gpd", threshold=0.5).at_bound
+    assert sgn.tail_index(rng.beta(1, 0.5, 2000), "gpd", threshold=0.5).at_bound
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -175,11 +175,15 @@ def test_likelihood_ratios_match_scipy(rng):
     result, tail = sgn.tail_index(x, "plfit", threshold=1, compare=True), x[x >= 1]
     power_law = stats.pareto.logpdf(tail, result.alpha).sum()
     exponential = stats.expon.logpdf(tail, 1, tail.mean() - 1).sum()
-    grid = [(m, s) for m in np.linspace(-1, 1, 41) for s in np.linspace(0.6, 1.4, 41)]
-    lognormal = max(
-        (stats.lognorm.logpdf(tail, s, 0, np.exp(m)) - stats.norm.logsf(-m / s)).sum()
-        for m, s in grid
-    )
+    lognormal = -optimize.minimize(
+        lambda v: (
+            -(
+                stats.lognorm.logpdf(tail, v[1], 0, np.exp(v[0])) - stats.norm.logsf(-v[0] / v[1])
+            ).sum()
+        ),
+        [0, 1],
+        method="Nelder-Mead",
+    ).fun
     ratios = result.likelihood_ratios
     assert ratios["exponential"][0] == pytest.approx(power_law - exponential)
     assert ratios["lognormal"][0] == pytest.approx(power_law - lognormal, abs=0.1)
