@@ -1,6 +1,10 @@
 """What the benchmarks share: the clock, the table and the machine's description."""
 
+import argparse
+import inspect
 import platform
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -40,3 +44,31 @@ def processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     return f"{len(names)} cores of {names[0]}" if names else platform.processor()
+
+
+def isolated(set_up: str, job: str) -> tuple[float, float]:
+    """A job's seconds, and the peak gigabytes of a process that runs nothing else (Linux)."""
+    code = f"""
+import re, time, numpy as np, sgnstats as sgn
+rng = np.random.default_rng(0)
+{set_up}
+start = time.perf_counter()
+{job}
+print(time.perf_counter() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    seconds, kilobytes = map(float, output.splitlines()[-1].split())
+    return seconds, kilobytes * 1024 / 1e9
+
+
+def run_sections(description: str | None, *sections: Callable[..., None]) -> None:
+    """Run the sections named on the command line, or all."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", help=", ".join(s.__name__ for s in sections))
+    parser.add_argument("--device", default="cpu", help="for the sections that run on torch")
+    arguments = parser.parse_args()
+    print(processor())
+    for section in sections:
+        if not arguments.names or section.__name__ in arguments.names:
+            print()
+            section(*[arguments.device][: len(inspect.signature(section).parameters)])

@@ -10,6 +10,8 @@ from sgnstats._version import __version__
 
 _HOMES = {
     "capture_noise": "capture",
+    "NoiseRecorder": "capture.recorder",
+    "attribute": "stats.attribution",
     "train": "workloads.trainer",
     "load_data": "workloads.datasets",
     "tail_index": "stats.tails",
@@ -19,11 +21,12 @@ _HOMES = {
     "gaussian_baseline": "stats.gaussian",
     "normality_test": "stats.gaussian",
     "independence_test": "stats.independence",
+    "chaos_test": "stats.chaos",
     "analyze": "analysis",
     "save": "store.netcdf",
     "load": "store.netcdf",
 }
-_SUBPACKAGES = ("plot", "workloads")
+_SUBPACKAGES = ("dynamics", "graphon", "plot", "workloads")
 
 __all__ = ["__version__", *_HOMES, *_SUBPACKAGES]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from numbers import Integral
+from numbers import Integral, Real
 
 import numpy as np
 
@@ -31,3 +31,12 @@ def as_seed(rng: Rng) -> int:
     if isinstance(rng, Integral) and 0 <= int(rng) < 2**63:
         return int(rng)
     return int(np.random.default_rng(rng).integers(2**63))
+
+
+def positive(what: str, value: object, *, or_zero: bool = False) -> float:
+    """Return ``value`` as a float, if it is finite and above zero."""
+    if not isinstance(value, Real) or not 0 <= float(value) < np.inf or not (value or or_zero):
+        raise ValueError(
+            f"{what} must be a finite number {'from 0 up' if or_zero else 'above 0'}, got {value!r}."
+        )
+    return float(value)

@@ -41,6 +41,7 @@ def capture_noise(
     group_by: GroupBy = "module",
     neighbours: Sequence[int] = (),
     separate: bool = False,
+    accumulate: int = 1,
     loss_scale: float = 1.0,
     dtype: torch.dtype | None = None,
     memory_budget: float = 4e9,
@@ -98,6 +99,9 @@ def capture_noise(
     separate
         Run each batch twice, to split the variance into that of choosing the batch and that of
         dropout masks, augmentation or neighbour sampling.
+    accumulate
+        Run each batch as so many equal micro-batches, whose gradients are averaged (added, if
+        the loss is a sum). This changes the result only where a batch's examples are coupled.
     loss_scale
         A ``GradScaler``'s ``get_scale()``. Gradients are unscaled; overflows are counted.
     dtype
@@ -151,10 +155,17 @@ def capture_noise(
         chosen = select(module, parameters, group_by)
         source = as_source(data, chosen.tensors[0], precision, budget, fanouts)
         return Problem(
-            module, criterion, forward or source.forward, source, chosen, autocast, loss_scale
+            module,
+            criterion,
+            forward or source.forward,
+            source,
+            chosen,
+            autocast,
+            loss_scale,
+            accumulate,
         )
 
-    with untouched([original, loss_fn], device):
+    with untouched([original, loss_fn, data], device):
         problem = problem_in(dtype)
         source = problem.source
         replace = source.replace if replace is None else replace
@@ -171,6 +182,8 @@ def capture_noise(
             n_draws, sizes = len(given), [given.shape[1]]
             if batch_size is not None and batch_size != sizes[0]:
                 raise ValueError(f"batch_size is {batch_size}, but batches has {sizes[0]} columns.")
+        if any(size % count("accumulate", accumulate) for size in sizes):
+            raise ValueError(f"accumulate={accumulate} does not divide the batch size {sizes}.")
         request = Request(
             batches=[],
             seed=seed,

@@ -25,7 +25,7 @@ def measure(
         if method == "vectorised":
             return streams.vectorised(problem, found, batches)
         key = (request.seed, batches.shape[1], repeat) if found.trace.random else None
-        return streams.loop(problem, batches, key, request.first_draw)
+        return streams.loop(problem, found, batches, key, request.first_draw)
 
     results = []
     for batches in request.batches:

@@ -10,7 +10,7 @@ from torch import nn
 
 from sgnstats.capture import plan, ranks
 from sgnstats.capture.batches import complement
-from sgnstats.capture.errors import NotSeparable
+from sgnstats.capture.errors import Diverged, NotSeparable
 from sgnstats.capture.probe import Probe, probe
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.request import Draws, Request
@@ -101,14 +101,14 @@ def _require_same_on_all_ranks(problem: Problem, found: Probe) -> None:
 def _require_finite_weights(problem: Problem) -> None:
     for name, parameter in problem.model.named_parameters():
         if not bool(parameter.isfinite().all()):
-            raise ValueError(f"The model has diverged: {name} holds NaN or infinity.")
+            raise Diverged(f"The model has diverged: {name} holds NaN or infinity.")
 
 
 def _checked(result: Capture) -> Capture:
     for draws in result.outcome.measurement.draws:
         if not bool(draws.squares.isfinite().all(1).any() & draws.mean_squares.isfinite().all()):
             _require_finite_weights(result.problem)
-            raise ValueError(
+            raise Diverged(
                 "The gradient is NaN or infinite: the model has diverged, the data holds NaN or "
                 "infinity, or loss_scale is too large."
             )

@@ -7,3 +7,7 @@ class NotApplicable(Exception):
 
 class NotSeparable(Exception):
     """The loss is not shown to be a mean or sum of independent per-example terms."""
+
+
+class Diverged(ValueError):
+    """The weights or the gradient are not finite, so there is no noise to measure."""

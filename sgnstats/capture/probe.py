@@ -89,7 +89,9 @@ def probe(problem: Problem, batch: np.ndarray) -> Probe:
     try:
         trace = record(problem, torch.as_tensor(spread, device=source.index_device), first=True)
     except (RuntimeError, AssertionError, IndexError, ValueError):
-        real = torch.as_tensor(batch, dtype=torch.int64, device=source.index_device)
+        real = torch.as_tensor(
+            batch[: len(batch) // problem.accumulate], dtype=torch.int64, device=source.index_device
+        )
         trace = record(problem, real, first=True)
         coupling = "the model does not run at other batch sizes"
     if not trace.loss.requires_grad and bool(trace.loss != 0):

@@ -24,6 +24,7 @@ class Problem:
     parameters: Parameters
     autocast: torch.dtype | None  # in force where the capture was called
     loss_scale: float
+    accumulate: int  # micro-batches in a batch
     # Settled by the probe:
     wide_loss: bool = False  # the criterion runs in float64
     shared: tuple[Tensor, Tensor] | None = None  # output and target rows of every example

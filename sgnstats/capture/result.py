@@ -85,6 +85,7 @@ def to_dataset(
         **({"torch_geometric_version": pyg.__version__} if pyg else {}),
         **({"autocast": str(problem.autocast).removeprefix("torch.")} if problem.autocast else {}),
         **({"loss_scale": problem.loss_scale} if problem.loss_scale != 1 else {}),
+        **({"accumulate": problem.accumulate} if problem.accumulate != 1 else {}),
         **({"neighbours": ",".join(map(str, neighbours))} if neighbours else {}),
     }
     return noise_dataset(arrays, labels, attrs, by_batch_size=by_size)

@@ -40,15 +40,24 @@ def squared_norms(rows: Tensor) -> Tensor:
     return total
 
 
-def self_product(rows: Tensor) -> Tensor:
-    """``rows @ rows.T``, leaving out one of the two equal off-diagonal blocks where it pays."""
-    half = len(rows) // 2
-    if half < 256 or rows.shape[1] < 256:
-        return rows @ rows.T
-    out = rows.new_empty(len(rows), len(rows))
-    out[:half, :half], out[half:, half:] = self_product(rows[:half]), self_product(rows[half:])
-    out[:half, half:] = rows[:half] @ rows[half:].T
-    out[half:, :half] = out[:half, half:].T
+def self_product(rows: Tensor, symmetric: bool = False) -> Tensor:
+    """``rows @ rows.mT``, leaving out one of the two equal off-diagonal blocks where it pays.
+
+    ``symmetric`` asks for a result that equals its transpose to the last bit.
+    """
+    half = rows.shape[-2] // 2
+    if half < 256 or rows.shape[-1] < 256:
+        out = rows @ rows.mT
+        return (out + out.mT).div_(2) if symmetric else out
+    out, top, bottom = (
+        rows.new_empty(*rows.shape[:-1], rows.shape[-2]),
+        rows[..., :half, :],
+        rows[..., half:, :],
+    )
+    out[..., :half, :half] = self_product(top, symmetric)
+    out[..., half:, half:] = self_product(bottom, symmetric)
+    out[..., :half, half:] = corner = top @ bottom.mT
+    out[..., half:, :half] = corner.mT
     return out
 
 

@@ -27,7 +27,7 @@ def one_by_one(
     chunks = (
         streams.vectorised(problem, found, twins)
         if vectorise
-        else streams.loop(problem, twins, None)
+        else streams.loop(problem, found, twins, None)
     )
     spans, start = problem.parameters.spans, 0
     tables = [large_empty(len(twins), s.stop - s.start, like=problem.empty(0)) for s in spans]

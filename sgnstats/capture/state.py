@@ -4,11 +4,15 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+
+_GENERATORS = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+_SMALL = 1 << 20  # entries; a larger plain attribute is data
 
 
 class RandomState:
@@ -62,6 +66,8 @@ def untouched(roots: list[Any], device: torch.device) -> Iterator[None]:
         stack.callback(RandomState(device).restore)
         for module in nn.ModuleList(r for r in roots if isinstance(r, nn.Module)).modules():
             _shield(module, stack)
+        for root in roots:
+            _keep_generators(root, stack)
         if "torch._dynamo" in sys.modules:  # nothing can have been compiled otherwise
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if torch.is_autocast_enabled(device.type):
@@ -87,6 +93,13 @@ def _shield(module: nn.Module, stack: ExitStack) -> None:
     pass that the user has pending would then fail.
     """
     stack.callback(_put_back, vars(module), dict(vars(module)))
+    for name, value in vars(module).items():  # running metrics and lists of past outputs
+        if type(value) is list:
+            vars(module)[name] = list(value)
+        elif type(value) is torch.Tensor and not value.requires_grad and value.numel() < _SMALL:
+            vars(module)[name] = value.clone()
+        elif isinstance(value, _GENERATORS):
+            _keep_generators(value, stack)
     buffers = dict(module._buffers.items())
     for name, buffer in buffers.items():
         stack.callback(module._buffers.__setitem__, name, buffer)
@@ -94,6 +107,24 @@ def _shield(module: nn.Module, stack: ExitStack) -> None:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
         stack.callback(setattr, module.weight, "data", module.weight.data)
         module.weight.data = module.weight.data.clone()
+
+
+def _keep_generators(value: Any, stack: ExitStack, depth: int = 5) -> None:
+    """Rewind the generators that a loader, its dataset or their transforms hold as their own."""
+    if isinstance(value, torch.Generator):
+        stack.callback(value.set_state, value.get_state())
+    elif isinstance(value, np.random.Generator):
+        stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif isinstance(value, np.random.RandomState):
+        stack.callback(value.set_state, value.get_state())
+    elif type(value) is random.Random:
+        stack.callback(value.setstate, value.getstate())
+    elif depth and not isinstance(value, torch.Tensor | nn.Module | ModuleType | type):
+        members = (
+            value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
+        )
+        for member in members if len(members) <= 64 else ():  # more are examples, not settings
+            _keep_generators(member, stack, depth - 1)
 
 
 def _put_back(attributes: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -26,8 +26,19 @@ def _on_device(problem: Problem, batches: np.ndarray, step: int) -> Iterator[Ten
         yield from torch.as_tensor(part, device=problem.source.index_device).long().split(step)
 
 
+def _accumulated(problem: Problem, positions: Tensor, out: Tensor, summed: bool) -> Tensor:
+    """Write a batch's gradient to ``out``, one micro-batch at a time. Returns its loss."""
+    parts, scratch, total = positions.chunk(problem.accumulate), torch.empty_like(out), 0.0
+    out.zero_()
+    for part in parts:
+        loss, weight = problem.loss(part), 1 if summed else len(part) / len(positions)
+        out.add_(problem.gradient(loss, scratch), alpha=weight)
+        total = loss.detach() * weight + total
+    return torch.as_tensor(total, device=out.device)
+
+
 def loop(
-    problem: Problem, batches: np.ndarray, key: tuple[int, ...] | None, first: int = 0
+    problem: Problem, found: Probe, batches: np.ndarray, key: tuple[int, ...] | None, first: int = 0
 ) -> Chunks:
     """With a ``key``, each draw is seeded by its number, so that it can be repeated anywhere."""
     step = min(max(1, WORKSPACE // problem.parameters.size), max(len(batches), 1), 1024)
@@ -38,8 +49,12 @@ def loop(
             if key is not None:
                 seed_globals(problem.device, *key, first)
             first += 1
-            loss = problem.loss(positions)
-            problem.gradient(loss, row)
+            if problem.accumulate > 1 and len(positions) > 2 * (found.reduction is not None):
+                reduction = found.reduction or getattr(problem.loss_fn, "reduction", None)
+                loss = _accumulated(problem, positions, row, reduction == "sum")
+            else:
+                loss = problem.loss(positions)
+                problem.gradient(loss, row)
             losses.append(loss.detach().to(problem.device, torch.float64))
         yield buffer[: len(chunk)], torch.stack(losses)
 
@@ -59,6 +74,7 @@ def require_vectorisable(problem: Problem, found: Probe) -> None:
     tape = found.trace.tape
     for fails, reason in (
         (found.trace.random, "the model or the data is random"),
+        (problem.accumulate > 1, "gradients are accumulated"),
         (not problem.source.stackable, "the data is not held as tensors"),
         (tape.written, "the model writes to its buffers"),
         (tape.escaped, "the model reads values of the batch into Python"),

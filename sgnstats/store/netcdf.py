@@ -6,6 +6,7 @@ from pathlib import Path
 import xarray as xr
 
 from sgnstats.store.atomic import atomic_path
+from sgnstats.store.schema import stack_steps
 
 FORMAT_VERSION = 1
 _MARK = "sgnstats_format"
@@ -32,7 +33,11 @@ def save(noise: xr.Dataset, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> xr.Dataset:
-    """Read a file written by :func:`save` into memory. Nothing is unpickled."""
+    """Read a file written by :func:`save`, or a recorder's folder, into memory."""
+    if Path(path).is_dir():
+        if not (steps := load_steps(path)):
+            raise ValueError(f"{path} is a folder without a recorder's step-*.nc files.")
+        return stack_steps(steps)
     Path(path).open("rb").close()  # a missing file keeps its own error
     try:
         noise = xr.load_dataset(path, engine="h5netcdf", phony_dims="access")
@@ -47,3 +52,13 @@ def load(path: str | os.PathLike[str]) -> xr.Dataset:
             f"{FORMAT_VERSION}. Upgrade sgnstats."
         )
     return noise
+
+
+def step_path(folder: str | os.PathLike[str], step: int) -> Path:
+    return Path(folder) / f"step-{step:09d}.nc"
+
+
+def load_steps(folder: str | os.PathLike[str]) -> dict[int, xr.Dataset]:
+    """The captures in a recorder's folder, by step."""
+    paths = {int(p.stem[5:]): p for p in Path(folder).glob("step-*.nc") if p.stem[5:].isdigit()}
+    return {step: load(paths[step]) for step in sorted(paths)}

@@ -21,7 +21,7 @@ def read_sample(
         )
     if suffix in (".xlsx", ".xls", ".ods"):
         raise ValueError(f"{path} is a workbook. Save the sheet as 'CSV UTF-8'.")
-    if suffix == ".nc":
+    if suffix == ".nc" or path.is_dir():
         from sgnstats.store.netcdf import load
 
         noise = load(path)

@@ -62,6 +62,8 @@ def stack_steps(captures: Mapping[int, xr.Dataset]) -> xr.Dataset:
         distinct = list(dict.fromkeys(map(str, values)))
         if name in ("n_nonfinite_draws", "n_empty_batches"):
             stacked.attrs[name] = sum(values)
+        elif name == "failed_steps":
+            stacked.attrs[name] = values[-1]
         elif len(distinct) == 1:
             stacked.attrs[name] = values[0]
         else:
