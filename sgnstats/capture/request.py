@@ -61,12 +61,15 @@ def choose_coordinates(coordinates: int | ArrayLike | None, size: int, seed: int
     return index.astype(np.int64)
 
 
-def directions(request: Request, parameters: Parameters, dtype: torch.dtype) -> Tensor:
-    """Uniformly random unit vectors, one a row: the same for a seed on any path and device."""
-    device = parameters.tensors[0].device
-    out = torch.empty(request.n_projections, parameters.size, dtype=dtype, device=device)
-    generator = torch.Generator().manual_seed(request.seed)
+def unit_vectors(number: int, size: int, seed: int, like: Tensor) -> Tensor:
+    """Uniformly random, one a row: the same for a seed on any path and device."""
+    out, generator = like.new_empty(number, size), torch.Generator().manual_seed(seed)
     for row in out:
-        normal = torch.randn(len(row), generator=generator, dtype=torch.float32, device="cpu")
+        normal = torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
         row.copy_(normal / normal.square().sum().sqrt())
     return out
+
+
+def directions(request: Request, parameters: Parameters, dtype: torch.dtype) -> Tensor:
+    like = parameters.tensors[0].new_empty(0, dtype=dtype)
+    return unit_vectors(request.n_projections, parameters.size, request.seed, like)

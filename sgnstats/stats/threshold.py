@@ -10,7 +10,7 @@ import numpy as np
 
 MIN_TAIL = 10
 _RATIO = 1.04  # between successive counts that are tried
-_CAUTION = 0.15  # chosen by simulation; docs/calibration.md checks it on other samples
+_CAUTION = 0.22  # chosen by simulation; docs/calibration.md checks it on other samples
 
 
 def double_bootstrap(
@@ -48,7 +48,7 @@ def double_bootstrap(
     log_k1, log_n1 = np.log(k1), np.log(sizes[0])
     k = min(k1**2 / k2 * (1 - 2 * (log_k1 - log_n1) / log_k1) ** (log_k1 / log_n1 - 1), n)
     # Too long a tail costs more than too short a one, unless the power law holds throughout.
-    return int(np.clip(k * (k / n) ** _CAUTION, edges[lowest], edges[-1]))
+    return int(np.clip(k * (2 * k / n) ** _CAUTION, edges[lowest], edges[-1]))
 
 
 def _soft_minimum(counts: np.ndarray, errors: np.ndarray) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor
 from sgnstats.capture import capture_noise
 from sgnstats.capture.batches import draw_batches
 from sgnstats.capture.sources import Source, as_source
-from sgnstats.capture.state import RandomState, seed_globals
+from sgnstats.capture.state import RandomState, resolve_device, seed_globals
 from sgnstats.store.schema import stack_steps
 from sgnstats.workloads.catalogue import Workload, build
 from sgnstats.workloads.examples import Examples
@@ -38,18 +38,6 @@ def train(
     return run_workload(
         parse_settings({"model": model, "data": data, **settings}), progress=progress
     )[0]
-
-
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    present = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
-    present += [f"cuda:{i}" for i in range(torch.cuda.device_count())]
-    if name not in present:
-        raise ValueError(
-            f"There is no device {name!r} here. Choose from: auto, {', '.join(present)}."
-        )
-    return torch.device(name)
 
 
 def run_workload(

@@ -1,0 +1,98 @@
+"""Step graphons as symmetric matrices, and graphs drawn from a graphon."""
+
+from collections.abc import Callable
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgnstats._checks import Rng, count
+from sgnstats.capture.state import resolve_device
+
+MAX_VERTICES = 20_000
+
+
+def as_kernel(value: Any, name: str = "W", device: str | torch.device | None = None) -> Tensor:
+    """A finite symmetric matrix, or a stack of them. float32 stays; all else becomes float64."""
+    if isinstance(value, nx.Graph):
+        value = nx.to_numpy_array(value)
+    if not isinstance(value, Tensor):
+        value = torch.from_numpy(
+            np.require(value, None if getattr(value, "dtype", None) == np.float32 else float, "CW")
+        )
+    if value.ndim < 2 or not value.shape[-1] == value.shape[-2] > 0:
+        raise ValueError(
+            f"{name} must be a square matrix or a stack of them, got shape {tuple(value.shape)}."
+        )
+    if value.shape[-1] > MAX_VERTICES:
+        raise ValueError(
+            f"{name} has {value.shape[-1]:,} vertices, past the limit of {MAX_VERTICES:,}."
+        )
+    value = value if value.dtype == torch.float32 else value.double()
+    low, high = (float(end) for end in value.detach().aminmax())
+    if not np.isfinite([low, high]).all():
+        raise ValueError(f"{name} holds NaN or infinity.")
+    if not torch.equal(value, value.mT):
+        if float((value - value.mT).detach().abs().max()) > 1e-5 * max(-low, high):
+            raise ValueError(f"{name} is not symmetric. Use (W + W.T) / 2.")
+        value = (value + value.mT) / 2
+    return value if device is None else value.to(resolve_device(str(device)))
+
+
+def replicated(matrix: Tensor, n_replicas: int | None) -> tuple[Tensor, tuple[str, ...]]:
+    """A copy to work on, stacked if there are replicas, and the names of its dimensions."""
+    if matrix.ndim > 3 or (matrix.ndim == 3 and n_replicas not in (None, len(matrix))):
+        raise ValueError(
+            f"The start must be one matrix, or one per replica; got shape {tuple(matrix.shape)}."
+        )
+    if n_replicas is not None:
+        matrix = matrix.expand(count("n_replicas", n_replicas), -1, -1)
+    return matrix.detach().clone(memory_format=torch.contiguous_format), (
+        "time",
+        "replica",
+        "row",
+        "column",
+    ) if matrix.ndim == 3 else ("time", "row", "column")
+
+
+def mirrored(matrix: Tensor, diagonal: bool = True) -> Tensor:
+    """The upper triangle and its reflection. ``matrix`` is overwritten."""
+    return matrix.triu_(0 if diagonal else 1).add_(matrix.triu(1).mT)
+
+
+def discretise(graphon: Callable[[np.ndarray, np.ndarray], Any], n: int) -> np.ndarray:
+    """A function of two arrays of labels in [0, 1], at the midpoints of n equal cells."""
+    labels = (np.arange(count("n", n)) + 0.5) / n
+    return _at(graphon, labels)
+
+
+def _at(graphon: Any, labels: np.ndarray) -> np.ndarray:
+    if len(labels) > MAX_VERTICES:
+        raise ValueError(f"{len(labels):,} vertices are past the limit of {MAX_VERTICES:,}.")
+    if callable(graphon):
+        return as_kernel(
+            np.broadcast_to(graphon(labels[:, None], labels), (len(labels),) * 2), "The graphon"
+        ).numpy()
+    matrix = as_kernel(graphon).detach().cpu().numpy()
+    cells = (labels * len(matrix)).astype(int)
+    return matrix[np.ix_(cells, cells)]
+
+
+def sample_graph(graphon: Any, n: int, *, rng: Rng = None) -> nx.Graph:
+    """A simple graph on n vertices with uniform ``label`` u, joined with probability W(u, v).
+
+    ``graphon`` is a matrix or a function of two arrays of labels.
+    """
+    generator = np.random.default_rng(rng)
+    labels = generator.random(count("n", n))
+    chances = _at(graphon, labels)
+    if chances.ndim != 2 or chances.min() < 0 or chances.max() > 1:
+        raise ValueError(
+            "To draw a graph, the graphon must be one matrix or function with values from 0 to 1."
+        )
+    graph: nx.Graph = nx.Graph()
+    graph.add_nodes_from((i, {"label": u}) for i, u in enumerate(labels.tolist()))
+    graph.add_edges_from(np.argwhere(np.triu(generator.random((n, n)) < chances, 1)).tolist())
+    return graph

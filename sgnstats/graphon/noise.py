@@ -1,0 +1,76 @@
+"""The gradient noise of graphon SGD, in the schema of a network's."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from sgnstats._checks import Rng, as_seed, count
+from sgnstats.capture.request import choose_coordinates, unit_vectors
+from sgnstats.capture.rows import pieces
+from sgnstats.graphon.kernels import as_kernel
+from sgnstats.graphon.objectives import Objective
+from sgnstats.store.schema import noise_dataset
+
+
+def capture_noise(
+    objective: Objective,
+    weights: Any,
+    *,
+    batch_size: int = 16,
+    n_draws: int = 1000,
+    n_projections: int = 0,
+    coordinates: int | ArrayLike | None = None,
+    device: str | torch.device | None = None,
+    rng: Rng = None,
+) -> xr.Dataset:
+    """The Euclidean gradient from ``batch_size`` vertex tuples, minus the exact one, at one matrix.
+
+    It is computed in float64. The other arguments and the result are those of
+    :func:`sgnstats.capture_noise`, with the n² entries as the parameters.
+    """
+    w, seed = as_kernel(weights, "weights", device).detach().double(), as_seed(rng)
+    if w.ndim != 2:
+        raise ValueError(
+            f"weights must be one matrix, as in path['weights'][-1]; got shape {tuple(w.shape)}."
+        )
+    size, generator = w.numel(), torch.Generator(w.device).manual_seed(seed)
+    index, axes = (
+        choose_coordinates(coordinates, size, seed),
+        unit_vectors(count("n_projections", n_projections, 0), size, seed, w),
+    )
+    sampled = Objective(pair for pair in objective.terms if pair[1].n_vertices)  # the rest is exact
+    mean, norms, features = sampled.derivatives(w[None]), [], []
+    for part in pieces(
+        count("n_draws", n_draws), 4 * size + 16 * count("batch_size", batch_size) * len(w), w
+    ):
+        stack = w.expand(part.stop - part.start, -1, -1)
+        noise = sampled.derivatives(stack, batch_size, generator).sub_(mean).flatten(1).div_(size)
+        norms.append(noise.norm(dim=1))
+        features.append(torch.cat([noise @ axes.T, noise[:, index]], dim=1))
+    norm, signed = torch.cat(norms).cpu().numpy(), torch.cat(features).cpu().numpy()
+    arrays = {
+        "norm": norm,
+        "layer_norm": norm[:, None],
+        "gradient_norm": np.float64(objective.derivatives(w[None]).norm().item() / size),
+        **({"projection": signed[:, :n_projections]} if n_projections else {}),
+        **({"coordinate": signed[:, n_projections:]} if len(index) else {}),
+    }
+    attrs = {
+        "method": "vectorised",
+        "reference": "full",
+        "reduction": "mean",
+        "mode": "train",
+        "sampling": "with replacement",
+        "objective": repr(objective),
+        "batch_size": batch_size,
+        "n_parameters": size,
+        "n_nonfinite_draws": int((~np.isfinite(norm)).sum()),
+        "device": str(w.device),
+        "dtype": "float64",
+        "seed": seed,
+        "torch_version": str(torch.__version__),
+    }
+    return noise_dataset(arrays, {"layer": ["weights"], "index": index}, attrs)
