@@ -23,6 +23,7 @@ _HOMES = {
     "independence_test": "stats.independence",
     "chaos_test": "stats.chaos",
     "analyze": "analysis",
+    "sweep": "experiment.sweep",
     "save": "store.netcdf",
     "load": "store.netcdf",
 }

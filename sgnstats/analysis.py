@@ -56,7 +56,7 @@ class Analysis:
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON. NaN is None, and infinity is the text "inf"."""
         shown = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "values"}
-        return _plain({**shown, "stages": [stage.to_dict() for stage in self.stages.values()]})
+        return plain({**shown, "stages": [stage.to_dict() for stage in self.stages.values()]})
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False)
@@ -114,7 +114,7 @@ class Analysis:
         )
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Result):
         value = {f.name: getattr(value, f.name) for f in fields(value) if f.repr}  # type: ignore[arg-type]
     elif isinstance(value, pd.DataFrame):
@@ -122,9 +122,9 @@ def _plain(value: Any) -> Any:
     elif isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if value is pd.NA or (isinstance(value, float) and not np.isfinite(value)):
         return None if pd.isna(value) else str(value)
     return value

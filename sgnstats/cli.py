@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -18,6 +18,12 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 def _option(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, show_default=False)
+
+
+VenueOption = Annotated[
+    Literal["icml", "neurips", "iclr", "jmlr"],
+    typer.Option(help="Whose page width the figures take.", case_sensitive=False),
+]
 
 
 @contextmanager
@@ -54,7 +60,7 @@ def run(
     model: Annotated[
         list[str] | None,
         _option(
-            "gcn, gin, gcn-lee, gin-lee, mlp or lenet. May be repeated. Default: gcn and gin on "
+            "gcn, gin, gcn-lee, gin-lee, mlp, lenet or graphon. May be repeated. Default: gcn and gin on "
             "graphs, otherwise mlp."
         ),
     ] = None,
@@ -90,24 +96,27 @@ def run(
         str | None, _option("auto (default), gram, factored, vectorised or loop.")
     ] = None,
     seed: Annotated[int | None, _option("Default: 0.")] = None,
+    venue: VenueOption = "icml",
 ) -> None:
     """Train, measure the gradient noise, fit it, and draw the QQ grid."""
-    flags = {name: value for name, value in locals().items() if name != "config"}
+    flags = {name: value for name, value in locals().items() if name not in ("config", "venue")}
     with _one_line_errors():
         from rich.console import Console
 
         from sgnstats.experiment.config import configure
 
         runs, folder = configure(config, flags)
+        from sgnstats.experiment.folder import write_report
         from sgnstats.experiment.run import run as run_one
         from sgnstats.experiment.summary import summary
 
         for settings in runs:
             with redirect_stdout(sys.stderr):  # downloaders print their progress
-                result = run_one(settings, folder)
+                result = run_one(settings, folder, venue=venue)
             Console().print(summary(result))
             print("Reused" if result.reused else "Wrote", result.files[0])
             print(*(f"Wrote {path}" for path in result.files[1:]), "", sep="\n")
+        print("Wrote", write_report(folder, venue))
 
 
 @app.command()
@@ -117,11 +126,14 @@ def analyze(
     ],
     column: Annotated[str | None, _option("The column, or the array of a .npz.")] = None,
     as_json: Annotated[bool, _option("Print JSON.", "--json")] = False,
-    out: Annotated[Path | None, _option("Also write JSON and figures to this folder.")] = None,
+    out: Annotated[
+        Path | None, _option("Also write a report, JSON and figures to this folder.")
+    ] = None,
     decimal: Annotated[
         str | None, _option("The decimal mark, where the file leaves it open.")
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the bootstraps.", min=0)] = 0,
+    venue: VenueOption = "icml",
 ) -> None:
     """Say whether the values in a file are heavy-tailed, with fits and indices."""
     with _one_line_errors():
@@ -134,12 +146,56 @@ def analyze(
         analysis = replace(analysis, notes=(*notes, *analysis.notes))
         print(analysis.to_json() if as_json else analysis)
         if out is not None:
-            from sgnstats.experiment.run import write_analysis
+            from sgnstats.experiment.folder import write_record, write_report
 
             # Named by its content, so that no earlier analysis is replaced.
-            name = f"{file.stem}-analysis-{hashlib.sha256(analysis.to_json().encode()).hexdigest()[:8]}"
-            for path in write_analysis(analysis, out / name):
+            digest = hashlib.sha256(analysis.to_json().encode()).hexdigest()[:8]
+            stem, attrs = out / f"{file.stem}-analysis-{digest}", getattr(sample, "attrs", {})
+            files = write_record(
+                analysis, stem, file.name, attrs, seed=seed, venue=venue, with_overview=True
+            )
+            for path in (*files, write_report(out, venue)):
                 print("Wrote", path, file=sys.stderr)
+
+
+@app.command()
+def sweep(
+    config: Annotated[
+        Path, typer.Argument(help="A TOML file of settings, in which lists make the grid.")
+    ],
+    jobs: Annotated[
+        int | None, _option("Processes on this machine. Default: one per core.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, _option("The address of a Dask scheduler, to run there.")
+    ] = None,
+    out: Annotated[Path | None, _option("Folder for the results. Default: sgnstats-sweep.")] = None,
+) -> None:
+    """Run a grid of settings. A rerun skips what has finished."""
+    with _one_line_errors():
+        from sgnstats.experiment.sweep import sweep_file
+
+        table, folder, outcomes = sweep_file(config, out, jobs=jobs, scheduler=scheduler)
+    failed = table[table["run"].isin(outcomes["failed"])]
+    for name, error in zip(failed["run"], failed["error"], strict=True):
+        print(f"Failed: {name}: {error}", file=sys.stderr)
+    print(", ".join(f"{len(names)} {outcome}" for outcome, names in outcomes.items()))
+    print("Wrote", folder / "results.csv")
+    raise typer.Exit(1 if len(failed) else 0)
+
+
+@app.command()
+def report(
+    folder: Annotated[
+        Path, typer.Argument(help="The folder of a run, analysis or sweep, or of noise files.")
+    ],
+    venue: VenueOption = "icml",
+) -> None:
+    """Write one offline HTML report of a folder, with its tables as LaTeX and CSV."""
+    with _one_line_errors():
+        from sgnstats.experiment.folder import write_report
+
+        print("Wrote", write_report(folder, venue))
 
 
 def main() -> None:

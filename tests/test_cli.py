@@ -26,7 +26,9 @@ def test_the_default_run(cli, tmp_path):
         for text in ("GCN on digits graph", "GIN on", "p, lognormal", "verdict")
     )
     files = list((tmp_path / "sgnstats-results").iterdir())
-    assert sorted(path.suffix for path in files) == sorted([".nc", ".pdf", ".png", ".json"] * 2)
+    assert sorted(path.suffix for path in files) == sorted(
+        [".nc", ".pdf", ".png", ".json", ".csv"] * 2 + [".html", ""]
+    )
     for path in files:
         if path.suffix == ".nc":
             noise = sgn.load(path)
@@ -78,7 +80,14 @@ def test_analyze(cli, tmp_path, rng):
         cli("analyze", "log.csv", "--column", "norm", "--json", "--out", "out").stdout
     )
     assert (found["n"], found["verdict"], found["fits"][0]["family"]) == (500, "heavy", "pareto")
-    assert sorted(path.suffix for path in (tmp_path / "out").iterdir()) == [".json", ".pdf", ".png"]
+    assert {path.suffix for path in (tmp_path / "out").rglob("*.*")} == {
+        ".json",
+        ".pdf",
+        ".png",
+        ".csv",
+        ".html",
+        ".tex",
+    }
     assert cli("analyze", "log.csv", "--column", "norm").stdout.startswith("Verdict: heavy.")
     assert cli("analyze", "absent.csv").stderr == "Error: absent.csv: No such file or directory.\n"
 

@@ -3,6 +3,7 @@
 import inspect
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ class NoiseRecorder:
             choice("option", name, _OPTIONS)
         if not (log is None or callable(log) or hasattr(log, "add_scalar")):
             raise TypeError("log must be a SummaryWriter or a function log(scalars, step).")
-        self._problem, self._options = (model, loss_fn, data), options
+        self._capture = partial(capture_noise, model, loss_fn, data, **options)
         self._every, self._folder, self._log, self._scaler = (
             count("every", every),
             folder,
@@ -107,9 +108,11 @@ class NoiseRecorder:
     def measure(self, step: int) -> None:
         """Measure now, whatever ``every`` is, and file the result under ``step``."""
         step = count("step", step, 0)
-        scale = {} if self._scaler is None else {"loss_scale": self._scaler.get_scale()}
+        scale: dict[str, Any] = (
+            {} if self._scaler is None else {"loss_scale": self._scaler.get_scale()}
+        )
         try:
-            noise = capture_noise(*self._problem, rng=self._seed, **self._options, **scale)
+            noise = self._capture(rng=self._seed, **scale)
         except Diverged as error:
             self._failed.append(step)
             warnings.warn(

@@ -64,7 +64,11 @@ def to_dataset(
         "batch_size": sizes,
     }
     modes = {module.training for module in problem.model.modules()}
-    pyg = sys.modules.get("torch_geometric")
+    homes = [type(part).__module__ for part in (source, *problem.model.modules())]
+    uses_pyg = any(
+        home.startswith(("torch_geometric", "sgnstats.capture.graphs")) for home in homes
+    )
+    pyg = sys.modules["torch_geometric"] if uses_pyg else None
     attrs = {
         "method": outcome.method,
         "method_reason": outcome.reason,

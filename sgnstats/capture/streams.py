@@ -28,13 +28,17 @@ def _on_device(problem: Problem, batches: np.ndarray, step: int) -> Iterator[Ten
 
 def _accumulated(problem: Problem, positions: Tensor, out: Tensor, summed: bool) -> Tensor:
     """Write a batch's gradient to ``out``, one micro-batch at a time. Returns its loss."""
-    parts, scratch, total = positions.chunk(problem.accumulate), torch.empty_like(out), 0.0
+    parts, scratch, total = (
+        positions.chunk(problem.accumulate),
+        torch.empty_like(out),
+        out.new_zeros(()),
+    )
     out.zero_()
     for part in parts:
         loss, weight = problem.loss(part), 1 if summed else len(part) / len(positions)
         out.add_(problem.gradient(loss, scratch), alpha=weight)
         total = loss.detach() * weight + total
-    return torch.as_tensor(total, device=out.device)
+    return total
 
 
 def loop(

@@ -1,6 +1,6 @@
 """Escape and hitting times, with the paths that met the step limit censored, and their growth."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,9 +79,7 @@ def hitting_time(
     )
 
 
-def fit_scaling(
-    runs: Iterable[Any] | Mapping[float, Any], *, confidence: float = 0.95
-) -> pd.DataFrame:
+def fit_scaling(runs: Any, *, confidence: float = 0.95) -> pd.DataFrame:
     """Compare laws for the growth of the median time with n: n, n log n, n² and exponential.
 
     ``runs`` are simulations at three or more sizes, or a mapping from n to what
@@ -90,7 +88,7 @@ def fit_scaling(
     that limit. Rows come best first by ``score``, the ``chi2`` plus 4 per parameter. The interval
     of ``a`` is widened by the lack of fit.
     """
-    pairs = list(runs.items() if isinstance(runs, Mapping) else ((r.attrs["n"], r) for r in runs))
+    pairs = list(runs.items()) if isinstance(runs, Mapping) else [(r.attrs["n"], r) for r in runs]
     n = np.array([size for size, _ in pairs], float)
     found = [r if isinstance(r, HittingTime) else hitting_time(r) for _, r in pairs]
     hidden = np.array([np.isinf(t.median) for t in found], bool)

@@ -2,6 +2,8 @@
 
 import tomllib
 from collections.abc import Mapping
+from itertools import product
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from sgnstats._checks import choice
 from sgnstats.workloads.settings import Settings, parse_settings
 
 DEFAULT_FOLDER = Path("sgnstats-results")
+MAX_RUNS = 100_000
 _MAX_BYTES = 1e6
 
 
@@ -21,19 +24,53 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid TOML: {error}.") from None
 
 
-def configure(path: Path | None, flags: Mapping[str, Any]) -> tuple[list[Settings], Path]:
-    """One run per model, and the output folder. Flags win; paths in a file start from the file."""
-    values = (
-        {} if path is None else {k.lower().replace("-", "_"): v for k, v in read_toml(path).items()}
-    )
-    for key, value in values.items():
-        choice("setting", key, [*Settings.model_fields, "out"])
-        if path and isinstance(value, str) and (key == "out" or value.lower().endswith(".npz")):
-            values[key] = str(path.parent / Path(value).expanduser())
+def read_settings(
+    path: Path | None, flags: Mapping[str, Any], default: Path
+) -> tuple[dict[str, Any], Path]:
+    """The values by name, and the output folder. Flags win; paths in a file start from the file."""
+    values = {}
+    for name, value in ({} if path is None else read_toml(path)).items():
+        key = choice("setting", name.lower().replace("-", "_"), [*Settings.model_fields, "out"])
+        if key in values:
+            raise ValueError(f"{path} sets {key} twice.")
+        values[key] = _anchored(value, key, path.parent if path else Path())
     values.update({key: value for key, value in flags.items() if value is not None})
-    folder, models = values.pop("out", DEFAULT_FOLDER), values.pop("model", None)
+    folder = values.pop("out", default)
     if not isinstance(folder, str | Path):
         raise ValueError(f"out must be the path of a folder, got {folder!r}.")
+    return values, Path(folder)
+
+
+def _anchored(value: Any, key: str, home: Path) -> Any:
+    if isinstance(value, list):
+        return [_anchored(item, key, home) for item in value]
+    is_path = isinstance(value, str) and (key == "out" or value.lower().endswith(".npz"))
+    return str(home / Path(value).expanduser()) if is_path else value
+
+
+def grid(values: Mapping[str, Any]) -> list[Settings]:
+    """A run for each combination of the lists. A list of steps is one value of measure_at."""
+    axes = {}
+    for key, value in values.items():
+        is_axis = isinstance(value, list) and (
+            key != "measure_at" or any(isinstance(v, list) for v in value)
+        )
+        axes[key] = value if is_axis else [value]
+        if not axes[key]:
+            raise ValueError(f"{key} is an empty list, which leaves nothing to run.")
+    if (size := prod(map(len, axes.values()))) > MAX_RUNS:
+        raise ValueError(f"The grid has {size:,} runs, past the limit of {MAX_RUNS:,}.")
+    return list(
+        dict.fromkeys(
+            parse_settings(dict(zip(axes, row, strict=True))) for row in product(*axes.values())
+        )
+    )
+
+
+def configure(path: Path | None, flags: Mapping[str, Any]) -> tuple[list[Settings], Path]:
+    """One run per model, and the output folder."""
+    values, folder = read_settings(path, flags, DEFAULT_FOLDER)
+    models = values.pop("model", None)
     if not models:
         from sgnstats.workloads.datasets import holds_graphs
 
@@ -42,4 +79,4 @@ def configure(path: Path | None, flags: Mapping[str, Any]) -> tuple[list[Setting
         parse_settings({**values, "model": m})
         for m in (models if isinstance(models, list) else [models])
     ]
-    return list(dict.fromkeys(runs)), Path(folder)
+    return list(dict.fromkeys(runs)), folder

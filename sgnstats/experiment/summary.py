@@ -37,6 +37,7 @@ def summary(run: Run) -> Table:
 
     for name, form in (
         ("train_loss", ".3g"),
+        ("objective", ".4g"),
         ("test_accuracy", ".1%"),
         ("test_loss", ".3g"),
         ("effective_rank", ".1f"),

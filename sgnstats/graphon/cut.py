@@ -145,7 +145,7 @@ def cut_distance(first: Any, second: Any, *, rng: Rng = 0) -> Bounds:
     return _bounds(
         lower,
         min(
-            _weighted_cut_norm(*pair, rng).upper
+            _weighted_cut_norm(pair[0], pair[1], rng).upper
             for pair in (as_given, _aligned_difference(a, b, rng))
         ),
     )

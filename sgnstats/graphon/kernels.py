@@ -19,9 +19,8 @@ def as_kernel(value: Any, name: str = "W", device: str | torch.device | None = N
     if isinstance(value, nx.Graph):
         value = nx.to_numpy_array(value)
     if not isinstance(value, Tensor):
-        value = torch.from_numpy(
-            np.require(value, None if getattr(value, "dtype", None) == np.float32 else float, "CW")
-        )
+        dtype = np.dtype(np.float32 if getattr(value, "dtype", None) == np.float32 else float)
+        value = torch.from_numpy(np.require(value, dtype, ["C", "W"]))
     if value.ndim < 2 or not value.shape[-1] == value.shape[-2] > 0:
         raise ValueError(
             f"{name} must be a square matrix or a stack of them, got shape {tuple(value.shape)}."

@@ -1,8 +1,9 @@
-"""Whole figures of an analysis, at the width of a two-column paper."""
+"""Whole figures of an analysis, at the width of a venue's page."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -15,7 +16,9 @@ FAMILIES = ("normal", "lognormal", "pareto", "chi2", "chi")
 _MOST_ROWS = 6
 
 
-def qq_grid(noise: Any, families: Sequence[str] = FAMILIES, *, title: str = "") -> Figure:
+def qq_grid(
+    noise: Any, families: Sequence[str] = FAMILIES, *, title: str = "", venue: str = "icml"
+) -> Figure:
     """QQ plots of the noise norm: a row per stage, a column per family and the Gaussian baseline.
 
     ``noise`` is a noise dataset or its :func:`sgnstats.analyze`. Each panel gives the bootstrap
@@ -35,9 +38,9 @@ def qq_grid(noise: Any, families: Sequence[str] = FAMILIES, *, title: str = "") 
             else []
         ),
     ]
-    with style.paper():
-        height = len(stages) * min(1.05 * style.FULL_WIDTH / len(columns), 2) + 0.55
-        figure = Figure(figsize=(style.FULL_WIDTH, height), layout="constrained")
+    with style.paper(venue):
+        side = 1.05 * mpl.rcParams["figure.figsize"][0] / len(columns)
+        figure = style.new_figure(len(stages) * min(side, 2) + 0.55)
         grid = figure.subplots(len(stages), len(columns), squeeze=False)
         for stage, row in zip(stages, grid, strict=True):
             for family, ax in zip(columns, row, strict=True):
@@ -61,19 +64,19 @@ def qq_grid(noise: Any, families: Sequence[str] = FAMILIES, *, title: str = "") 
                     )
             row[0].set_ylabel(stage.label.capitalize())
         for family, ax in zip(columns, grid[0], strict=True):
-            ax.set_title(style.title(family, of_norms=True))
-        figure.supxlabel("Quantile of the fitted law (grey: 95% simultaneous band)", fontsize=8)
-        figure.supylabel("Quantile of the noise norm", fontsize=8)
+            ax.set_title(style.title(family, of_norms=True), fontsize=8)
+        figure.supxlabel("Quantile of the fitted law (grey: 95% simultaneous band)")
+        figure.supylabel("Quantile of the noise norm")
         if title:
-            figure.suptitle(style.literal(title), fontsize=9)
+            figure.suptitle(style.literal(title))
     return figure
 
 
-def overview(analysis: Analysis) -> Figure:
+def overview(analysis: Analysis, *, venue: str = "icml") -> Figure:
     """Six views of one sample: histogram, the two best fits' QQ plots, and three of the tail."""
     values, best = analysis.values, list(analysis.fits.index[:3])
-    with style.paper():
-        figure = Figure(figsize=(style.FULL_WIDTH, 4), layout="constrained")
+    with style.paper(venue):
+        figure = style.new_figure(4)
         top, bottom = figure.subplots(2, 3)
         distribution.histogram(values, best, ax=top[0])
         for family, ax in zip([*best, "normal"], top[1:], strict=False):

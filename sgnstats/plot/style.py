@@ -1,20 +1,21 @@
 """The look of the figures. It is set per figure, never globally, and needs no LaTeX."""
 
-import os
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+from tueplots import figsizes, fontsizes
 
-from sgnstats.store.atomic import atomic_path
+from sgnstats._checks import choice
 
-FULL_WIDTH = 6.75  # inches: both columns of a two-column paper
+_VENUES = {"icml": "icml2024", "neurips": "neurips2024", "iclr": "iclr2024", "jmlr": "jmlr2001"}
 # Okabe and Ito's colours, which stay apart under the common forms of colour blindness.
 DATA, BAND = "#0072B2", "#D9D9D9"
+COLOURS = [DATA, "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 LINES: list[dict[str, Any]] = [
     {"color": colour, "linestyle": dashes, "linewidth": 1.1}
     for colour, dashes in zip(
@@ -34,11 +35,11 @@ TITLES = {
 _PAPER: Any = {
     "font.family": "STIXGeneral",
     "mathtext.fontset": "stix",
-    "font.size": 8,
-    "axes.titlesize": 9,
-    "xtick.labelsize": 7,
-    "ytick.labelsize": 7,
-    "legend.fontsize": 7,
+    "figure.constrained_layout.use": True,
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "lines.linewidth": 1.1,
+    "lines.markersize": 3,
+    "legend.title_fontsize": 7,
     "legend.frameon": False,
     "axes.linewidth": 0.5,
     "xtick.major.width": 0.5,
@@ -56,8 +57,27 @@ _PAPER: Any = {
 }
 
 
-def paper() -> AbstractContextManager[None]:
-    return mpl.rc_context(_PAPER)
+def paper(venue: str = "icml", *, half: bool = False) -> AbstractContextManager[None]:
+    """A context in which new figures have a venue's text width, or half of it, and its font sizes.
+
+    ``venue`` is ``"icml"``, ``"neurips"``, ``"iclr"`` or ``"jmlr"``.
+    """
+    name = _VENUES[choice("venue", venue.lower(), _VENUES)]
+    width = getattr(figsizes, name + "_full" * (name == "icml2024"))()["figure.figsize"][0]
+    width = (width - 0.25) / 2 if half else width
+    sizes = getattr(fontsizes, name)()
+    small = dict.fromkeys(
+        ("xtick.labelsize", "ytick.labelsize", "legend.fontsize"), max(7, sizes["legend.fontsize"])
+    )
+    labels = dict.fromkeys(("figure.labelsize", "figure.titlesize"), sizes["font.size"])
+    shape = {"figure.figsize": (width, 0.7 * width if half else 0.35 * width)}
+    settings: Any = {**_PAPER, **sizes, **small, **labels, **shape}
+    return mpl.rc_context(settings)
+
+
+def new_figure(height: float) -> Figure:
+    """As wide as the current style says, and so many inches high."""
+    return Figure(figsize=(mpl.rcParams["figure.figsize"][0], height), layout="constrained")
 
 
 def title(family: str, of_norms: bool = False) -> str:
@@ -89,14 +109,3 @@ def log_ticks(axis: Any, low: float, high: float) -> None:
     else:
         axis.set_major_locator(ticker.LogLocator(numticks=5))
     axis.set_minor_locator(ticker.NullLocator())
-
-
-def save_figure(figure: Figure, stem: str | os.PathLike[str]) -> list[Path]:
-    """Write ``stem``.pdf, with its fonts embedded, and ``stem``.png."""
-    paths = [Path(f"{stem}{suffix}") for suffix in (".pdf", ".png")]
-    for path in paths:
-        with paper(), atomic_path(path) as temporary:
-            figure.savefig(
-                temporary, metadata={"CreationDate": None} if path.suffix == ".pdf" else None
-            )
-    return paths

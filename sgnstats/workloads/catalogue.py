@@ -78,15 +78,7 @@ def build(settings: Settings, examples: Examples | None = None) -> Workload:
         "momentum": 0.01 if examples.classifies else 0.001,
         "adam": {"nodes": 0.01, "graphs": 0.003, "rows": 0.001}[examples.kind],
     }
-    n_steps = settings.n_steps or 0
-    settings = settings.filled(
-        learning_rate=rates[str(settings.optimizer)],
-        measure_at=tuple(sorted({0, n_steps // 2, n_steps})),
-    )
-    if max(settings.measure_at or ()) > n_steps:
-        raise ValueError(
-            f"measure_at goes up to {max(settings.measure_at or ())}, past n_steps = {n_steps}."
-        )
+    settings = settings.filled(learning_rate=rates[str(settings.optimizer)]).scheduled()
     loss_fn = nn.CrossEntropyLoss() if examples.classifies else nn.MSELoss()
     return Workload(settings, _model(settings, examples), loss_fn, examples)
 

@@ -8,7 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from sgnstats._checks import choice
 
 GRAPH_MODELS = ("gcn", "gin", "gcn-lee", "gin-lee")
-MODELS = (*GRAPH_MODELS, "mlp", "lenet")
+MODELS = (*GRAPH_MODELS, "mlp", "lenet", "graphon")
+_OWN_DATA = {"graphon": "mantel"}  # the default of the models that do not take the digits
 
 Positive = Annotated[int, Field(gt=0, strict=True)]
 Count = Annotated[int, Field(ge=0, strict=True)]
@@ -48,6 +49,20 @@ class Settings(BaseModel):
     def _known_model(cls, name: str) -> str:
         return choice("model", {"relu": "mlp"}.get(name.lower(), name.lower()), MODELS)
 
+    def require_unset(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} does not apply to the model {self.model}.")
+
+    def scheduled(self) -> "Settings":
+        """With the steps at which to measure: by default the beginning, the middle and the end."""
+        n_steps = self.n_steps or 0
+        if max(self.measure_at or [0]) > n_steps:
+            raise ValueError(
+                f"measure_at goes up to {max(self.measure_at or ())}, past n_steps = {n_steps}."
+            )
+        return self.filled(measure_at=tuple(sorted({0, n_steps // 2, n_steps})))
+
     def filled(self, **defaults: Any) -> "Settings":
         """These settings, with ``defaults`` in place of None."""
         return self.model_copy(
@@ -59,8 +74,9 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     """Check the values, and name the first fault in one line."""
     for key in values:
         choice("setting", key, Settings.model_fields)
+    own = _OWN_DATA.get(str(values.get("model")).lower())
     try:
-        return Settings(**values)
+        return Settings(**{**({"data": own} if own else {}), **values})
     except ValidationError as error:
         fault = error.errors()[0]
         if fault["type"] == "value_error":

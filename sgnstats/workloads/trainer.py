@@ -24,7 +24,7 @@ _BLOCK = 1000  # steps whose batches are drawn, and whose losses are checked, at
 
 
 def train(
-    model: str = "gcn", data: str = "digits", *, progress: bool = True, **settings: Any
+    model: str = "gcn", data: str | None = None, *, progress: bool = True, **settings: Any
 ) -> xr.Dataset:
     """Train a named model on named data, and measure its gradient noise along the way.
 
@@ -35,9 +35,16 @@ def train(
     >>> noise["norm"].shape, noise["step"].values.tolist()
     ((3, 50), [0, 10, 20])
     """
-    return run_workload(
-        parse_settings({"model": model, "data": data, **settings}), progress=progress
-    )[0]
+    named = {"model": model} if data is None else {"model": model, "data": data}
+    return noise_of(parse_settings({**named, **settings}), progress=progress)
+
+
+def noise_of(settings: Settings, *, progress: bool = False) -> xr.Dataset:
+    if settings.model == "graphon":  # projected SGD on one matrix, not a network
+        from sgnstats.workloads.mantel import run_mantel
+
+        return run_mantel(settings)
+    return run_workload(settings, progress=progress)[0]
 
 
 def run_workload(

@@ -53,7 +53,7 @@ def test_the_histogram_is_a_density_even_with_outliers(rng, ax):
 def test_figures_are_written_and_leave_no_theme(rng, tmp_path, draw):
     before, analysis = dict(mpl.rcParams.copy()), sgn.analyze(draw(rng), n_resamples=19)
     sgn.plot.save_figure(sgn.plot.qq_grid(analysis, title=r"$\nonsense$"), tmp_path / "grid")
-    pdf, png = sgn.plot.save_figure(sgn.plot.overview(analysis), tmp_path / "all")
+    pdf, png, _ = sgn.plot.save_figure(sgn.plot.overview(analysis), tmp_path / "all")
     assert b"/FontFile2" in pdf.read_bytes()
     assert png.read_bytes().startswith(b"\x89PNG")
     assert dict(mpl.rcParams.copy()) == before

@@ -1,0 +1,122 @@
+"""A folder of results. Each analysis is a JSON record beside its figures; the report reads those."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sgnstats._version import __version__
+from sgnstats.analysis import Analysis, analyze, plain
+from sgnstats.experiment.identity import digest_of
+from sgnstats.experiment.sweep import sweep_table
+from sgnstats.plot import figures, save_figure
+from sgnstats.report.page import write_page
+from sgnstats.store.atomic import write_text
+from sgnstats.store.netcdf import load
+
+RECORD_VERSION = 1
+
+
+def write_record(
+    analysis: Analysis,
+    stem: Path,
+    title: str,
+    attrs: Mapping[str, Any],
+    *,
+    seed: int,
+    venue: str,
+    source: str = "",
+    with_overview: bool = False,
+) -> list[Path]:
+    """``source`` is the digest of the noise file, by which a changed file is noticed."""
+    drawn = {}
+    if analysis.stages:
+        drawn["qq"] = figures.qq_grid(analysis, title=title, venue=venue)
+    if with_overview or not drawn:
+        drawn["overview"] = figures.overview(analysis, venue=venue)
+    files = [
+        path for kind, figure in drawn.items() for path in save_figure(figure, f"{stem}-{kind}")
+    ]
+    record = {
+        "sgnstats_record": RECORD_VERSION,
+        "sgnstats_version": __version__,
+        "title": title,
+        "source": source,
+        "seed": seed,
+        "venue": venue,
+        "figures": list(drawn),
+        "provenance": plain(dict(attrs)),
+        **analysis.to_dict(),
+    }
+    return [
+        *files,
+        write_text(f"{stem}.json", json.dumps(record, indent=2, allow_nan=False) + "\n"),
+    ]
+
+
+def _read_record(path: Path) -> dict[str, Any] | None:
+    """None for any other file."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return (
+        record
+        if isinstance(record, dict) and record.get("sgnstats_record") == RECORD_VERSION
+        else None
+    )
+
+
+def _bring_up_to_date(source: Path, venue: str) -> None:
+    """Analyse a noise file or a recorder's folder, unless its record is current."""
+    is_steps = source.is_dir()
+    stem = source / "steps" if is_steps else source.with_suffix("")
+    digest = (
+        "".join(digest_of(p)[:16] for p in sorted(source.glob("step-*.nc")))
+        if is_steps
+        else digest_of(source)
+    )
+    record = _read_record(path := Path(f"{stem}.json"))
+    if record is None and path.exists():  # the user's own file of that name
+        stem = Path(f"{stem}-analysis")
+        record = _read_record(Path(f"{stem}.json"))
+    same = record if record and record["source"] == digest else {}
+    if (
+        same
+        and same["venue"] == venue
+        and all(Path(f"{stem}-{kind}.png").exists() for kind in same["figures"])
+    ):
+        return
+    noise, seed = load(source), same.get("seed", 0)
+    analysis = analyze(noise, families=figures.FAMILIES, rng=seed)
+    write_record(
+        analysis,
+        stem,
+        same.get("title", source.resolve().stem),
+        noise.attrs,
+        seed=seed,
+        venue=venue,
+        source=digest,
+    )
+
+
+def write_report(folder: Path, venue: str = "icml") -> Path:
+    """Report on everything in the folder. A file that cannot be analysed is named in the report."""
+    sources = sorted(
+        p for p in folder.iterdir() if p.suffix == ".nc" and not p.name.startswith((".", "step-"))
+    )
+    skipped = []
+    for source in [*sources, *([folder] if any(folder.glob("step-*.nc")) else [])]:
+        try:
+            _bring_up_to_date(source, venue)
+        except ValueError as error:
+            skipped.append(f"{source.name}: {error}")
+    records = {p.stem: record for p in sorted(folder.glob("*.json")) if (record := _read_record(p))}
+    swept = sweep_table(folder)
+    if not records and swept.empty:
+        raise ValueError(
+            " ".join(
+                [f"{folder} holds no noise file, analysis or sweep to report on.", *skipped[:1]]
+            )
+        )
+    return write_page(folder, records, swept, skipped, venue)

@@ -1,0 +1,37 @@
+"""What makes a run that run: its name, and in a sweep its seed."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+
+from sgnstats._version import __version__
+from sgnstats.workloads.settings import Settings
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def data_file(settings: Settings) -> Path | None:
+    return Path(settings.data).expanduser() if settings.data.lower().endswith(".npz") else None
+
+
+def _identity(settings: Settings, *extra: str) -> str:
+    """Of the settings that were given. A user's data counts by its content, wherever it lies."""
+    values = settings.model_dump(exclude_defaults=True, exclude={"device"})
+    path = data_file(settings)
+    values["data"] = digest_of(path) if path else settings.data.lower()
+    return hashlib.sha256(json.dumps([values, *extra], sort_keys=True).encode()).hexdigest()
+
+
+def run_name(settings: Settings) -> str:
+    """Other settings or other data give another name, so a used folder loses nothing."""
+    data = re.sub(r"[^\w-]+", "-", Path(settings.data).stem.lower())[:40]
+    return f"{settings.model}-{data}-{_identity(settings, settings.device, __version__)[:10]}"
+
+
+def derived_seed(settings: Settings) -> int:
+    """The same for a run whatever else the grid holds, and unrelated between runs."""
+    return int(_identity(settings)[:12], 16)

@@ -1,0 +1,138 @@
+"""A grid of runs, which resumes. Each run is ``runs/NAME.nc`` and, written last, ``runs/NAME.json``."""
+
+import json
+import os
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from joblib import cpu_count
+from rich.console import Console
+from rich.progress import track
+
+from sgnstats._checks import choice, count
+from sgnstats.experiment import pools
+from sgnstats.experiment.config import grid, read_settings
+from sgnstats.experiment.identity import data_file, derived_seed, run_name
+from sgnstats.experiment.task import Outcome, Task
+from sgnstats.store.atomic import write_text
+from sgnstats.store.export import write_csv
+from sgnstats.store.netcdf import save
+from sgnstats.workloads.settings import Settings
+
+SWEEP_VERSION = 1
+_ALWAYS_SHOWN = ("model", "data", "batch_size", "learning_rate", "seed")
+
+
+def sweep(
+    settings: Mapping[str, Any],
+    folder: str | os.PathLike[str],
+    *,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> pd.DataFrame:
+    """Run every combination of the lists in ``settings``, whose keys are those of a TOML file.
+
+    Returns the table of all runs in ``folder``, one row per run and measured step, which is also
+    written there as results.csv. Finished runs are skipped. A failed run has its ``error`` in the
+    table, and is tried again next time. Each run has one thread and a seed derived from its
+    settings, so ``jobs`` (by default one per core) and a Dask ``scheduler`` change no result.
+    """
+    for key in settings:
+        choice("setting", key, Settings.model_fields)
+    return _sweep(grid(settings), Path(folder), jobs, scheduler)[0]
+
+
+def sweep_file(
+    path: Path, out: Path | None, *, jobs: int | None, scheduler: str | None
+) -> tuple[pd.DataFrame, Path, dict[str, list[str]]]:
+    values, folder = read_settings(path, {"out": out}, Path("sgnstats-sweep"))
+    table, outcomes = _sweep(grid(values), folder, jobs, scheduler)
+    return table, folder, outcomes
+
+
+def _sweep(
+    runs: list[Settings], folder: Path, jobs: int | None, scheduler: str | None
+) -> tuple[pd.DataFrame, dict[str, list[str]]]:
+    if jobs is not None and scheduler is not None:
+        raise ValueError("Give jobs or a scheduler, not both: a cluster's workers are its jobs.")
+    jobs = cpu_count(only_physical_cores=False) if jobs is None else count("jobs", jobs)
+    content, tasks = cache(lambda path: path and path.read_bytes()), {}
+    outcomes: dict[str, list[str]] = {"finished": [], "skipped": [], "failed": []}
+    for settings in runs:
+        path = folder / "runs" / f"{(name := run_name(settings))}.json"
+        if path.exists() and path.with_suffix(".nc").exists() and not _read(path)["error"]:
+            outcomes["skipped"].append(name)
+        else:
+            tasks[name] = Task(name, settings, derived_seed(settings), content(data_file(settings)))
+    (folder / "runs").mkdir(parents=True, exist_ok=True)
+    todo, console = list(tasks.values()), Console(stderr=True)
+    results = pools.on_dask(todo, scheduler) if scheduler and todo else pools.locally(todo, jobs)
+    for outcome in track(
+        results, "Runs", len(todo), console=console, transient=True, disable=not console.is_terminal
+    ):
+        _store(folder / "runs", tasks[outcome.name], outcome)
+        outcomes["failed" if outcome.error else "finished"].append(outcome.name)
+    table = sweep_table(folder)
+    write_csv(table, folder / "results.csv")
+    return table, outcomes
+
+
+def _store(folder: Path, task: Task, outcome: Outcome) -> None:
+    used = task.settings
+    if outcome.noise is not None:
+        save(outcome.noise, folder / f"{task.name}.nc")
+        used = Settings.model_validate_json(outcome.noise.attrs["config"])
+    given = task.settings.model_dump(exclude_defaults=True)
+    record = {
+        "sgnstats_sweep": SWEEP_VERSION,
+        "sgnstats_version": task.version,
+        "settings": {**used.model_dump(), "seed": task.settings.seed},
+        "given": list(given),
+        "derived_seed": task.seed,
+        "error": outcome.error,
+        "rows": outcome.rows,
+    }
+    write_text(folder / f"{task.name}.json", json.dumps(record, indent=1))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+        version = record["sgnstats_sweep"]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{path} is not a run of a sweep. Move it out of the folder.") from None
+    if version > SWEEP_VERSION:
+        raise ValueError(f"{path} has sweep format {version}. Upgrade sgnstats.")
+    return record
+
+
+def sweep_table(folder: Path) -> pd.DataFrame:
+    """All runs in the folder, in the order of their settings. ``attrs["settings"]`` names those columns."""
+    records = {p.stem: _read(p) for p in sorted((folder / "runs").glob("[!.]*.json"))}
+    given = {key for record in records.values() for key in record["given"]} - {"measure_at"}
+    keys = [key for key in Settings.model_fields if key in given or key in _ALWAYS_SHOWN]
+    rows = [
+        {
+            "run": name,
+            **{key: record["settings"].get(key) for key in keys},
+            "derived_seed": record["derived_seed"],
+            "status": "failed" if record["error"] else "finished",
+            "error": record["error"],
+            "step": None,
+            **row,
+        }
+        for name, record in records.items()
+        for row in record["rows"] or [{}]
+    ]
+    if not rows:
+        return pd.DataFrame()
+    table = (
+        pd.DataFrame(rows)
+        .astype({"step": "Int64"})
+        .sort_values([*keys, "run", "step"], ignore_index=True)
+    )
+    table.attrs["settings"] = keys
+    return table

@@ -1,0 +1,115 @@
+"""One run of a sweep, as a worker does it. It reads and writes no shared file."""
+
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from sgnstats._version import __version__
+from sgnstats.workloads.settings import Settings
+
+_ONE_AT_A_TIME = threading.Lock()  # torch's generator and thread count belong to the process
+_FAMILIES = ("normal", "lognormal", "pareto", "chi2", "chi")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    settings: Settings  # as in the grid
+    seed: int  # derived from them
+    content: bytes | None  # of the user's data file
+    version: str = __version__
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    noise: xr.Dataset | None
+    rows: list[dict[str, Any]]  # one per measured step
+    error: str = ""
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Sums then run in one order, however many cores the worker has."""
+    import torch
+    from threadpoolctl import threadpool_limits
+
+    threads = torch.get_num_threads()
+    with _ONE_AT_A_TIME, threadpool_limits(1):
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+def work(task: Task) -> Outcome:
+    from sgnstats.workloads.trainer import noise_of
+
+    noise = None
+    try:
+        if task.version != __version__:
+            raise ValueError(
+                f"The worker has sgnstats {__version__}, and the driver {task.version}."
+            )
+        with (
+            single_threaded(),
+            tempfile.TemporaryDirectory() as scratch,
+            redirect_stdout(sys.stderr),
+        ):
+            settings = named = task.settings.model_copy(update={"seed": task.seed})
+            if task.content is not None:
+                (path := Path(scratch) / Path(settings.data).name).write_bytes(task.content)
+                settings = settings.model_copy(update={"data": str(path)})
+            noise = noise_of(settings)
+            used = Settings.model_validate_json(noise.attrs["config"])
+            noise.attrs["config"] = used.model_copy(update={"data": named.data}).model_dump_json()
+            return Outcome(task.name, noise, summary_rows(noise, task.seed))
+    except Exception as error:  # whatever it is, the other runs go on
+        return Outcome(task.name, noise, [], f"{type(error).__name__}: {error}")
+
+
+def summary_rows(noise: xr.Dataset, seed: int) -> list[dict[str, Any]]:
+    """A run's numbers, one row per measured step."""
+    from sgnstats.analysis import analyze
+
+    rows = []
+    for step, stage in analyze(
+        noise.drop_vars("layer_norm"), families=_FAMILIES, rng=seed
+    ).stages.items():
+        at, tail = noise.sel(step=step), stage.tail
+        rows.append(
+            {
+                "step": step,
+                **{
+                    str(name): value.item()
+                    for name, value in at.data_vars.items()
+                    if value.ndim == 0
+                },
+                "median_norm": float(at["norm"].median()),
+                "verdict": stage.verdict,
+                **dict(
+                    zip(
+                        ("alpha", "alpha_low", "alpha_high"),
+                        (tail.alpha, *tail.ci) if tail else [np.nan] * 3,
+                        strict=True,
+                    )
+                ),
+                "best_fit": stage.fits.index[0],
+                **{f"p_{family}": float(stage.fits.at[family, "pvalue"]) for family in _FAMILIES},
+                **{
+                    f"qq_{family}": float(stage.fits.at[family, "qq_correlation"])
+                    for family in _FAMILIES
+                },
+                "p_gaussian": stage.gaussian.pvalue if stage.gaussian else np.nan,
+            }
+        )
+    return rows

@@ -1,0 +1,88 @@
+"""Heat maps of symmetric matrices, and phase portraits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+from sgnstats.dynamics.fields import Field, FixedPoint, evaluate
+from sgnstats.plot import style
+from sgnstats.stats.ordering import vertex_order
+from sgnstats.stats.samples import as_array
+
+_MARKS: dict[str, dict[str, Any]] = {
+    "attracting": {"marker": "o", "markerfacecolor": "black"},
+    "saddle": {"marker": "X", "markerfacecolor": style.COLOURS[4]},
+    "repelling": {"marker": "o", "markerfacecolor": "white"},
+    "non-hyperbolic": {"marker": "D", "markerfacecolor": style.BAND},
+}
+
+
+def heatmap(
+    matrix: Any,
+    *,
+    order: bool | ArrayLike = True,
+    bounds: tuple[float, float] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A symmetric matrix, with its vertices sorted so that the structure shows.
+
+    ``order`` may also be False, or a permutation that several snapshots share. The colours span
+    ``bounds``: by default 0 to 1 if the entries allow it.
+    """
+    w = as_array(matrix, "matrix")
+    if w.ndim != 2 or w.shape[0] != w.shape[1]:
+        raise ValueError(f"A heat map takes one square matrix, got shape {w.shape}.")
+    if order is not False:
+        index = vertex_order(w) if order is True else np.asarray(order)
+        w = w[np.ix_(index, index)]
+    top = max(abs(w).max(), 1)
+    low, high = bounds or (-top if w.min() < 0 else 0, top)
+    ax = style.axes(ax)
+    ax.imshow(w, "RdBu_r" if low < 0 else "cividis", vmin=low, vmax=high, interpolation="none")
+    ax.set(xticks=[], yticks=[])
+    ax.spines[:].set_visible(False)
+    return ax
+
+
+def phase_portrait(
+    field: Field,
+    bounds: ArrayLike,
+    *,
+    points: Sequence[FixedPoint] = (),
+    paths: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The flow of a planar field, with its ``dynamics.fixed_points`` and simulated ``paths``."""
+    box = as_array(bounds, "bounds")
+    if box.shape != (2, 2):
+        raise ValueError("A phase portrait needs two pairs of bounds, as in [(0, 1), (0, 1)].")
+    x, y = np.meshgrid(*(np.linspace(low, high, 61) for low, high in box))
+    u, v = evaluate(field, np.column_stack([x.ravel(), y.ravel()])).T.reshape(2, *x.shape)
+    ax = style.axes(ax)
+    ax.streamplot(
+        x, y, u, v, color="#B0B0B0", linewidth=0.4, density=0.7, arrowsize=0.5
+    ).lines.set_gid("backdrop")
+    for i, path in enumerate(
+        ()
+        if paths is None
+        else np.asarray(paths["state"] if hasattr(paths, "data_vars") else paths).swapaxes(0, 1)
+    ):
+        ax.plot(*path.T, color=style.DATA, linewidth=0.6, label=None if i else "sample path")
+    for kind, mark in _MARKS.items():
+        if places := [p.point for p in points if p.kind == kind]:
+            ax.plot(
+                *np.transpose(places),
+                linestyle="",
+                color="black",
+                markersize=5.5,
+                markeredgewidth=0.6,
+                clip_on=False,
+                zorder=5,
+                label=kind,
+                **mark,
+            )
+    ax.set(xlim=box[0], ylim=box[1], xlabel="$x_1$", ylabel="$x_2$")
+    return ax

@@ -1,0 +1,222 @@
+"""The report of a folder: verdicts first, then figures, tables and methods."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from sgnstats.plot import save_figure
+from sgnstats.report.methods import STATISTICS, methods
+from sgnstats.store.atomic import write_text
+from sgnstats.store.export import cell, latex, write_csv
+
+_WORDS = {
+    "heavy": "The tail is heavy: over the observed range it falls as a power with index below 2.",
+    "not-heavy": "The tail is not heavy: over the observed range it falls faster than a power with index 2.",
+    "inconclusive": "The data do not settle whether the tail is heavy.",
+}
+_CAPTIONS = {
+    "qq": (
+        "QQ plots of the noise norm. A sample from the fitted law stays wholly inside the grey "
+        "band 95% of the time."
+    ),
+    "overview": (
+        "The histogram, QQ plots of the two best fits, the survival function, the Hill plot and "
+        "the mean excess (of the last step, if there are several)."
+    ),
+    "sweep": "Hill's tail index along training. Points are medians over seeds, and bands span the seeds.",
+}
+_TABLES = {
+    "summary": "Verdicts and tail indices, with 95% intervals",
+    "fits": "Fitted families, best first by AIC. The best may still be rejected (p ≤ 0.05)",
+    "layers": "Tail indices by layer",
+    "sweep": "Medians over seeds, and how many seeds got each verdict",
+}
+_MOST_ROWS = 300  # on the page; the files hold all
+
+
+def _tables(name: str, record: dict[str, Any]) -> dict[str, pd.DataFrame]:
+    summary, fits = [], []
+    for stage in record["stages"] or [record]:
+        place, tail = (
+            {"run": name, **({"stage": stage["label"]} if stage["label"] else {})},
+            stage["tail"] or {},
+        )
+        index = dict(
+            zip(
+                ("tail index", "low", "high"),
+                map(float, (tail.get("alpha", "nan"), *tail.get("ci", ["nan"] * 2))),
+                strict=True,
+            )
+        )
+        gaussian = {"p, Gaussian noise": stage["gaussian"]["pvalue"]} if stage["gaussian"] else {}
+        summary.append(
+            {
+                **place,
+                "n": stage["n"],
+                "verdict": stage["verdict"],
+                **index,
+                "best fit": stage["fits"][0]["family"],
+                **gaussian,
+            }
+        )
+        columns = {
+            "family": "family",
+            "delta_aic": "AIC - best",
+            "statistic": "AD",
+            "pvalue": "p",
+            "rejected": "rejected",
+            "parameters": "parameters",
+        }
+        fits += [
+            {**place, **{title: fit[key] for key, title in columns.items()}}
+            for fit in stage["fits"]
+        ]
+    tables = {"summary": pd.DataFrame(summary), "fits": pd.DataFrame(fits)}
+    if record["layers"]:
+        titles = {"alpha": "tail index", "alpha_low": "low", "alpha_high": "high"}
+        layers = (
+            pd.DataFrame(record["layers"])
+            .drop(columns="reason")
+            .astype(dict.fromkeys(titles, float))
+        )
+        tables["layers"] = layers.rename(columns=titles)
+    return tables
+
+
+def _section(
+    folder: Path, name: str, figures: dict[str, Path], tables: dict[str, pd.DataFrame], **text: Any
+) -> dict[str, Any]:
+    shown = []
+    for kind, table in tables.items():
+        stem = folder / "tables" / f"{name}-{kind}"
+        write_csv(table, Path(f"{stem}.csv"))
+        write_text(f"{stem}.tex", latex(table))
+        part = table.drop(columns="run", errors="ignore").head(_MOST_ROWS)
+        shown.append(
+            {
+                "caption": _TABLES[kind]
+                + (
+                    f" (the first {_MOST_ROWS} of {len(table)} rows)"
+                    if len(table) > _MOST_ROWS
+                    else ""
+                ),
+                "file": f"tables/{stem.name}",
+                "columns": [(str(title), part[title].dtype.kind in "fiu") for title in part],
+                "rows": [[cell(value) for value in row] for row in part.itertuples(index=False)],
+            }
+        )
+    images = [
+        (_CAPTIONS[kind], base64.b64encode(path.read_bytes()).decode())
+        for kind, path in figures.items()
+        if path.exists()
+    ]
+    return {"name": name, "figures": images, "tables": shown, **text}
+
+
+def _record_section(folder: Path, name: str, record: dict[str, Any]) -> dict[str, Any]:
+    others = [
+        f"{s['verdict']} at {s['label']}"
+        for s in record["stages"]
+        if s["verdict"] != record["verdict"]
+    ]
+    reason = (f"At {record['label']}: " if record["label"] else "") + record["reason"]
+    reason += f" It is {'; '.join(others[:6])}{'; and more' * (len(others) > 6)}." if others else ""
+    notes = dict.fromkeys(note for stage in (record, *record["stages"]) for note in stage["notes"])
+    figures = {
+        kind: folder / f"{name}-{kind}.png" for kind in record["figures"] if kind in _CAPTIONS
+    }
+    return _section(
+        folder,
+        name,
+        figures,
+        _tables(name, record),
+        title=record["title"],
+        verdict=_WORDS[record["verdict"]],
+        reason=reason,
+        notes=notes,
+        methods=methods(record),
+    )
+
+
+def _sweep_section(folder: Path, table: pd.DataFrame, venue: str) -> dict[str, Any]:
+    from sgnstats.plot.facets import sweep_figure
+
+    done, failed = table[table["status"] == "finished"], table[table["status"] == "failed"]
+    notes = [
+        f"{name} failed. {error}"
+        for name, error in zip(failed["run"], failed["error"], strict=True)
+    ]
+    if done.empty:
+        return _section(
+            folder,
+            "sweep",
+            {},
+            {},
+            title="Sweep",
+            verdict="No run has finished.",
+            reason="",
+            notes=notes,
+            methods="",
+        )
+    keys = [
+        k
+        for k in table.attrs["settings"]
+        if k in ("model", "data") or (k != "seed" and done[k].nunique(dropna=False) > 1)
+    ]
+    counts = {word: done["verdict"] == word for word in _WORDS}
+    medians = [c for c in ("train_loss", "test_accuracy", "effective_rank", "alpha") if c in done]
+    summary = (
+        done.assign(**counts)
+        .groupby([*keys, "step"], dropna=False)
+        .agg({**dict.fromkeys(medians, "median"), **dict.fromkeys(counts, "sum")})
+    )
+    summary = summary.reset_index().rename(
+        columns=lambda c: "tail index" if c == "alpha" else c.replace("_", " ")
+    )
+    last = done.groupby("run").tail(1)["verdict"].value_counts()
+    verdict = (
+        f"At their last step, of {last.sum()} runs: "
+        + ", ".join(f"{last.get(word, 0)} {word}" for word in _WORDS)
+        + "."
+    )
+    save_figure(sweep_figure(done, keys, venue=venue), folder / "sweep")
+    text = (
+        f"Each run's settings and seed are in results.csv, and its provenance in its noise file. "
+        f"{STATISTICS}"
+    )
+    return _section(
+        folder,
+        "sweep",
+        {"sweep": folder / "sweep.png"},
+        {"sweep": summary},
+        title="Sweep",
+        verdict=verdict,
+        reason="Heavy means that over the observed range the tail falls as a power with index below 2.",
+        notes=notes,
+        methods=text,
+    )
+
+
+def write_page(
+    folder: Path,
+    records: dict[str, dict[str, Any]],
+    swept: pd.DataFrame,
+    skipped: list[str],
+    venue: str,
+) -> Path:
+    """Write report.html, and each table to tables/ as LaTeX and CSV."""
+    sections = [] if swept.empty else [_sweep_section(folder, swept, venue)]
+    sections += [_record_section(folder, name, record) for name, record in records.items()]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("sgnstats.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    return write_text(
+        folder / "report.html",
+        templates.get_template("page.html").render(sections=sections, skipped=skipped),
+    )

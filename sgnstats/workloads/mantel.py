@@ -1,0 +1,72 @@
+"""Graphon SGD on Mantel's problem, as a run: ``width`` vertices, ``batch_size`` tuples a step."""
+
+import networkx as nx
+import numpy as np
+import torch
+import xarray as xr
+
+from sgnstats import graphon
+from sgnstats._checks import choice
+from sgnstats.graphon.kernels import MAX_VERTICES, mirrored
+from sgnstats.store.schema import stack_steps
+from sgnstats.workloads.settings import Settings
+
+
+def mantel_objective() -> graphon.Objective:
+    """Its least value on [0, 1] is -0.05, at the balanced complete bipartite graph."""
+    return graphon.density(nx.complete_graph(3)) - 0.1 * graphon.density(nx.complete_graph(2))
+
+
+def uniform_start(n: int, rng: np.random.Generator) -> np.ndarray:
+    if n > MAX_VERTICES:
+        raise ValueError(f"{n:,} vertices are past the limit of {MAX_VERTICES:,}.")
+    return mirrored(torch.from_numpy(rng.random((n, n)))).numpy()
+
+
+def run_mantel(settings: Settings) -> xr.Dataset:
+    choice("data for the model graphon", settings.data, ["mantel"])
+    settings.require_unset(
+        "task",
+        "n_train",
+        "n_relabelled",
+        "depth",
+        "bias",
+        "dropout",
+        "optimizer",
+        "weight_decay",
+        "method",
+    )
+    s = settings.filled(width=64, learning_rate=0.5, batch_size=16, n_steps=3000).scheduled()
+    assert s.width and s.learning_rate and s.batch_size and s.measure_at  # noqa: PT018
+    objective, start = mantel_objective(), uniform_start(s.width, np.random.default_rng(s.seed))
+    path = graphon.sgd(
+        objective,
+        start,
+        step_size=s.learning_rate,
+        n_steps=max(s.measure_at),
+        batch_size=s.batch_size,
+        save=s.measure_at,
+        device=s.device,
+        rng=s.seed,
+    )
+    captures = {
+        step: graphon.capture_noise(
+            objective,
+            weights,
+            batch_size=s.batch_size,
+            n_draws=s.n_draws,
+            n_projections=s.n_projections,
+            coordinates=s.coordinates,
+            device=s.device,
+            rng=s.seed ^ 1,
+        ).assign(objective=value)
+        for step, weights, value in zip(
+            path["step"].values.tolist(),
+            path["weights"].values,
+            path["objective"].values,
+            strict=True,
+        )
+    }
+    return stack_steps(captures).assign_attrs(
+        model=s.model, data="Mantel's problem", config=s.model_dump_json()
+    )
