@@ -29,6 +29,7 @@ def _sentences(record: dict[str, Any], known: dict[str, Any]) -> Iterator[str]:
         s = json.loads(known["config"])
         shape = ", ".join(f"{key} {s[key]}" for key in ("width", "depth", "dropout") if s.get(key))
         decay = f", weight decay {s['weight_decay']:g}" if s.get("weight_decay") else ""
+        decay += ", on a cosine schedule" * (s.get("schedule") == "cosine")
         yield (
             f"The model {s['model']}{shape and f' ({shape})'} was trained on {known['data']} for "
             f"{s['n_steps']:,} steps of "

@@ -1,6 +1,5 @@
 """From settings to a workload: a model, its loss and its data."""
 
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -11,6 +10,7 @@ from sgnstats.workloads.datasets import load_data
 from sgnstats.workloads.examples import Examples, altered
 from sgnstats.workloads.networks import lenet, relu_net
 from sgnstats.workloads.settings import GRAPH_MODELS, Settings
+from sgnstats.workloads.workload import Workload
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "nodes": {
@@ -44,14 +44,6 @@ _EXCEPTIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("gin", "nodes"): {"width": 64},
     ("gin-lee", "nodes"): {"width": 64, "learning_rate": 0.003},
 }
-
-
-@dataclass(frozen=True)
-class Workload:
-    settings: Settings  # with every default filled in
-    model: nn.Module
-    loss_fn: nn.Module
-    examples: Examples
 
 
 def build(settings: Settings, examples: Examples | None = None) -> Workload:

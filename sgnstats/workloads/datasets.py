@@ -61,6 +61,13 @@ def load_data(name: str, *, as_graph: bool = False, task: str = "auto") -> Examp
     return from_arrays("CIFAR-10 subset (JPEG)", read_arrays(path), task)
 
 
+def node_labels(name: str) -> np.ndarray:
+    """Every node's class in the digits graph or a Planetoid graph, the unlabelled ones' too."""
+    return (
+        _digits(True) if name == "digits" else _planetoid(choice("data", _key(name), _PLANETOID))
+    )["y"]
+
+
 def _split(n: int, n_train: int) -> np.ndarray:
     """Which examples are for training: random, and the same in every run."""
     return np.random.default_rng(0).permutation(n) < n_train

@@ -34,6 +34,7 @@ def run_mantel(settings: Settings) -> xr.Dataset:
         "dropout",
         "optimizer",
         "weight_decay",
+        "schedule",
         "method",
     )
     s = settings.filled(width=64, learning_rate=0.5, batch_size=16, n_steps=3000).scheduled()

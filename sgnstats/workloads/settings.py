@@ -31,6 +31,7 @@ class Settings(BaseModel):
     dropout: float = Field(0.0, ge=0, lt=1)
     optimizer: Literal["sgd", "momentum", "adam"] | None = None
     learning_rate: float | None = Field(None, gt=0)
+    schedule: Literal["constant", "cosine"] | None = None  # of the rate
     weight_decay: float | None = Field(None, ge=0)
     batch_size: Positive | None = None
     n_steps: Count | None = None

@@ -1,6 +1,7 @@
 """The instrumented trainer: ordinary training, with the noise measured at chosen steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from math import cos, pi
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from sgnstats.capture.batches import draw_batches
 from sgnstats.capture.sources import Source, as_source
 from sgnstats.capture.state import RandomState, resolve_device, seed_globals
 from sgnstats.store.schema import stack_steps
-from sgnstats.workloads.catalogue import Workload, build
+from sgnstats.workloads.catalogue import build
 from sgnstats.workloads.examples import Examples
 from sgnstats.workloads.settings import Settings, parse_settings
+from sgnstats.workloads.workload import Workload
 
+Visit = Callable[[int, Workload], None]
 _SPECTRUM_UP_TO = 2000  # examples; the Gaussian baseline needs the spectrum
 _BLOCK = 1000  # steps whose batches are drawn, and whose losses are checked, at a time
 
@@ -51,6 +54,32 @@ def run_workload(
     settings: Settings, examples: Examples | None = None, *, progress: bool = False
 ) -> tuple[xr.Dataset, Workload]:
     """The noise and the trained workload. ``examples`` stands in for ``settings.data``."""
+    captures = {}
+
+    def visit(step: int, workload: Workload) -> None:
+        captures[step] = measure(workload).assign(evaluate(workload))
+
+    workload, history = fit(settings, examples, visit, progress=progress)
+    noise, s = stack_steps(captures), workload.settings
+    noise["batch_loss"] = "training_step", history[:, 0]
+    if workload.examples.classifies:
+        noise["batch_accuracy"] = "training_step", history[:, 1]
+    return noise.assign_attrs(
+        model=s.model, data=workload.examples.title, config=s.model_dump_json()
+    ), workload
+
+
+def fit(
+    settings: Settings,
+    examples: Examples | None = None,
+    visit: Visit | None = None,
+    *,
+    progress: bool = False,
+) -> tuple[Workload, np.ndarray]:
+    """Train, and call ``visit(step, workload)`` at the steps of ``measure_at``.
+
+    Returns the workload, and each step's batch loss and accuracy.
+    """
     device = resolve_device(settings.device)
     state = RandomState(device)
     try:
@@ -58,7 +87,7 @@ def run_workload(
         workload = build(settings, examples)
         workload.model.to(device)
         with torch.enable_grad():
-            return _train(workload, progress), workload
+            return workload, _train(workload, visit, progress)
     finally:
         state.restore()
 
@@ -73,96 +102,99 @@ def _optimizer(workload: Workload) -> torch.optim.Optimizer:
     )
 
 
-def _batches(source: Source, s: Settings) -> Iterator[Tensor]:
+def _source(workload: Workload, data: Any) -> Source:
+    return as_source(
+        data, next(workload.model.parameters()), None, int(workload.settings.memory_budget)
+    )
+
+
+def _batches(source: Source, s: Settings, step: int) -> Iterator[Tensor]:
     """Training draws its batches from the same law whose noise is measured."""
-    rng = np.random.default_rng([s.seed, 3])
+    rng = np.random.default_rng([s.seed, 3, step])
     while True:
         block = draw_batches(len(source), s.batch_size or 0, _BLOCK, replace=s.replace, rng=rng)
         yield from torch.as_tensor(block, device=source.index_device).long()
 
 
-def _scores(workload: Workload, output: Tensor, target: Tensor, loss: Tensor) -> Tensor:
+def _scores(workload: Workload, source: Source, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss of a batch; and, detached, that loss beside the accuracy."""
+    output, target = (workload.forward or source.forward)(workload.model, source.fetch(positions))
+    loss = workload.loss_fn(output, target)
     hits = (output.argmax(1) == target).float().mean() if workload.examples.classifies else loss
-    return torch.stack([loss, hits]).detach()
+    return loss, torch.stack([loss, hits]).detach()
 
 
 @torch.no_grad()
-def _evaluate(workload: Workload, source: Source) -> list[float]:
-    """Loss and accuracy over all of ``source``."""
+def evaluate(workload: Workload) -> dict[str, float]:
+    """Loss and accuracy over the training and the test set, and the workload's own scores."""
     workload.model.eval()
-    total = []
-    for positions in torch.arange(len(source), device=source.index_device).split(
-        len(source) if source.one_graph else 2048
-    ):
-        output, target = source.forward(workload.model, source.fetch(positions))
-        total.append(
-            _scores(workload, output, target, workload.loss_fn(output, target)) * len(positions)
-        )
+    found = {}
+    for part, data in (("train", workload.examples.train), ("test", workload.examples.test)):
+        if data is not None:
+            source = _source(workload, data)
+            chunks = torch.arange(len(source), device=source.index_device).split(
+                len(source) if source.one_graph else 256
+            )
+            total = torch.stack(
+                [_scores(workload, source, chunk)[1] * len(chunk) for chunk in chunks]
+            ).sum(0)
+            found[f"{part}_loss"], accuracy = (total / len(source)).tolist()
+            found |= {f"{part}_accuracy": accuracy} if workload.examples.classifies else {}
+    found |= workload.score(workload.model) if workload.score else {}
     workload.model.train()
-    return (torch.stack(total).sum(0) / len(source)).tolist()
+    return found
 
 
-def _measure(workload: Workload, sources: dict[str, Source]) -> xr.Dataset:
-    s, n = workload.settings, len(sources["train"])
-    small = n <= _SPECTRUM_UP_TO and s.method in ("auto", "gram") and not s.dropout
-    noise = capture_noise(
+def measure(workload: Workload, **options: Any) -> xr.Dataset:
+    """Capture the noise as the settings say, or as ``options`` for ``capture_noise`` do."""
+    s, train = workload.settings, workload.examples.train
+    small = len(_source(workload, train)) <= _SPECTRUM_UP_TO and s.method in ("auto", "gram")
+    names = "batch_size n_draws replace method n_projections coordinates memory_budget".split()
+    usual = {name: getattr(s, name) for name in names}
+    usual |= {
+        "spectrum": (small and not s.dropout and workload.forward is None) or None,
+        "rng": s.seed,
+    }
+    return capture_noise(
         workload.model,
         workload.loss_fn,
-        workload.examples.train,
-        batch_size=s.batch_size,
-        n_draws=s.n_draws,
-        replace=s.replace,
-        rng=s.seed,
-        method=s.method,
-        spectrum=True if small else None,
-        n_projections=s.n_projections,
-        coordinates=s.coordinates,
-        memory_budget=s.memory_budget,
+        train,
+        forward=workload.forward,
         distributed=False,
+        **usual | options,
     )
-    for part, source in sources.items():
-        noise[f"{part}_loss"], accuracy = _evaluate(workload, source)
-        if workload.examples.classifies:
-            noise[f"{part}_accuracy"] = accuracy
-    return noise
 
 
-def _train(workload: Workload, progress: bool) -> xr.Dataset:
-    s, model, examples = workload.settings, workload.model, workload.examples
-    like, n_steps, moments = next(model.parameters()), s.n_steps or 0, set(s.measure_at or ())
-    parts = {"train": examples.train, "test": examples.test}
-    sources = {
-        k: as_source(v, like, None, int(s.memory_budget)) for k, v in parts.items() if v is not None
-    }
-    optimizer, source = _optimizer(workload), sources["train"]
-    batches, log, captures = _batches(source, s), like.new_zeros(n_steps, 2), {}
-    console, title = Console(stderr=True), f"{s.model} on {examples.title}"
+def _train(workload: Workload, visit: Visit | None, progress: bool) -> np.ndarray:
+    s, optimizer = workload.settings, _optimizer(workload)
+    n_steps, moments, data = s.n_steps or 0, set(s.measure_at or ()), None
+    log = next(workload.model.parameters()).new_zeros(n_steps, 2)
+    console, title = (
+        Console(stderr=True),
+        f"{s.model} on {workload.examples.title}".replace("[", r"\["),
+    )
     hidden = not (progress and (console.is_terminal or console.is_jupyter))
-    for step in track(
-        range(n_steps + 1),
-        title.replace("[", r"\["),
-        console=console,
-        transient=True,
-        disable=hidden,
-    ):
-        if (step in moments or step % _BLOCK == 0 or step == n_steps) and not bool(
-            log[:step].isfinite().all()
-        ):
+    for step in track(range(n_steps + 1), title, console=console, transient=True, disable=hidden):
+        is_checked = step in moments or step % _BLOCK == 0 or step == n_steps
+        if is_checked and not bool(log[:step].isfinite().all()):
             first = int(log[:step, 0].isfinite().cumprod(0).sum())
             raise ValueError(
                 f"Training diverged at step {first}. Lower learning_rate from {s.learning_rate}."
             )
-        if step in moments:
-            captures[step] = _measure(workload, sources)
+        if workload.prepare:
+            workload.prepare(step, workload)
+        if workload.examples.train is not data:
+            source = _source(workload, data := workload.examples.train)
+            batches = _batches(source, s, step)
+        if visit and step in moments:
+            visit(step, workload)
         if step < n_steps:
-            output, target = source.forward(model, source.fetch(next(batches)))
-            loss = workload.loss_fn(output, target)
+            if s.schedule == "cosine":
+                optimizer.param_groups[0]["lr"] = (
+                    (s.learning_rate or 0) * (1 + cos(pi * step / n_steps)) / 2
+                )
+            loss, log[step] = _scores(workload, source, next(batches))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            log[step] = _scores(workload, output, target, loss)
-    noise, history = stack_steps(captures), log.cpu().numpy()
-    noise["batch_loss"] = "training_step", history[:, 0]
-    if examples.classifies:
-        noise["batch_accuracy"] = "training_step", history[:, 1]
-    return noise.assign_attrs(model=s.model, data=examples.title, config=s.model_dump_json())
+    return log.cpu().numpy()

@@ -1,0 +1,1 @@
+"""Reproductions of published claims. Run one with ``python -m studies NAME``."""
