@@ -27,7 +27,7 @@ _HOMES = {
     "save": "store.netcdf",
     "load": "store.netcdf",
 }
-_SUBPACKAGES = ("dynamics", "graphon", "plot", "workloads")
+_SUBPACKAGES = ("algorithms", "dynamics", "graphon", "plot", "workloads")
 
 __all__ = ["__version__", *_HOMES, *_SUBPACKAGES]
 

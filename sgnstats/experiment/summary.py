@@ -39,6 +39,8 @@ def summary(run: Run) -> Table:
         ("train_loss", ".3g"),
         ("objective", ".4g"),
         ("test_accuracy", ".1%"),
+        ("test_success", ".1%"),
+        ("test_ratio", ".4f"),
         ("test_loss", ".3g"),
         ("effective_rank", ".1f"),
     ):

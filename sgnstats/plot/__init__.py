@@ -4,10 +4,11 @@ from sgnstats.plot.distribution import histogram, qq
 from sgnstats.plot.figures import overview, qq_grid
 from sgnstats.plot.files import save_figure
 from sgnstats.plot.style import paper
-from sgnstats.plot.systems import heatmap, phase_portrait
+from sgnstats.plot.systems import explanation, heatmap, phase_portrait
 from sgnstats.plot.tail import hill, mean_residual_life, survival
 
 __all__ = [
+    "explanation",
     "heatmap",
     "hill",
     "histogram",

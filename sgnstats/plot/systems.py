@@ -1,6 +1,6 @@
-"""Heat maps of symmetric matrices, and phase portraits."""
+"""Heat maps of symmetric matrices, phase portraits, and explanations on a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,4 +85,31 @@ def phase_portrait(
                 **mark,
             )
     ax.set(xlim=box[0], ylim=box[1], xlabel="$x_1$", ylabel="$x_2$")
+    return ax
+
+
+def explanation(
+    graph: Any, found: Any, *, solution: Collection[Any] = (), ax: Axes | None = None
+) -> Axes:
+    """A solver's explanation, among the explained node's neighbours. Nodes of ``solution`` are filled."""
+    import networkx as nx
+
+    ax, shown = style.axes(ax), graph.subgraph({*found.nodes, *graph[found.node], found.node})
+    places = nx.circular_layout([node for node in shown if node != found.node]) | {
+        found.node: np.zeros(2)
+    }
+    nx.draw_networkx_edges(shown, places, edge_color=style.BAND, width=0.6, ax=ax)
+    nx.draw_networkx_edges(
+        shown, places, found.edges, edge_color=style.COLOURS[1], width=1.4, ax=ax
+    )
+    fills = [style.COLOURS[5] if node in solution else "white" for node in shown]
+    rims = [style.COLOURS[1] if node in found.nodes else "grey" for node in shown]
+    widths = [1.4 if node in found.nodes else 0.5 for node in shown]
+    nx.draw_networkx_nodes(
+        shown, places, node_size=130, node_color=fills, edgecolors=rims, linewidths=widths, ax=ax
+    )
+    for node, place in places.items():
+        ax.text(*place, style.literal(str(node)), ha="center", va="center", fontsize=7)
+    ax.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2), aspect=1)
+    ax.set_axis_off()
     return ax

@@ -42,7 +42,7 @@ def survival(
         ylim=(shares[-1] / 2, 1.5),
     )
     style.log_ticks(ax.xaxis, *ax.get_xlim())
-    ax.legend(loc="lower left")
+    ax.legend(loc="best")
     return ax
 
 

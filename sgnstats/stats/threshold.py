@@ -10,6 +10,7 @@ import numpy as np
 
 MIN_TAIL = 10
 _RATIO = 1.04  # between successive counts that are tried
+_CONTRADICTION = 4.5  # standard errors
 _CAUTION = 0.22  # chosen by simulation; docs/calibration.md checks it on other samples
 
 
@@ -48,7 +49,18 @@ def double_bootstrap(
     log_k1, log_n1 = np.log(k1), np.log(sizes[0])
     k = min(k1**2 / k2 * (1 - 2 * (log_k1 - log_n1) / log_k1) ** (log_k1 / log_n1 - 1), n)
     # Too long a tail costs more than too short a one, unless the power law holds throughout.
-    return int(np.clip(k * (2 * k / n) ** _CAUTION, edges[lowest], edges[-1]))
+    k = int(np.clip(k * (2 * k / n) ** _CAUTION, edges[lowest], edges[-1]))
+    return _consistent(logs, np.append(edges[(edges >= 2 * MIN_TAIL) & (edges < k)], k))
+
+
+def _consistent(logs: np.ndarray, counts: np.ndarray) -> int:
+    """The largest count whose estimate no smaller count's contradicts (after Lepski).
+
+    M2 - 2 M1² can also cross 0 by chance, where a narrow body meets a heavy tail.
+    """
+    xi = logs[: counts[-1]].cumsum()[counts - 1] / counts - logs[counts]
+    error = xi * np.sqrt(abs(1 / counts[:, None] - 1 / counts))
+    return int(counts[~np.triu(abs(xi[:, None] - xi) > _CONTRADICTION * error, 1).any(0)][-1])
 
 
 def _soft_minimum(counts: np.ndarray, errors: np.ndarray) -> float:

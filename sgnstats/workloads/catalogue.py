@@ -9,7 +9,7 @@ from torch import nn
 from sgnstats.workloads.datasets import load_data
 from sgnstats.workloads.examples import Examples, altered
 from sgnstats.workloads.networks import lenet, relu_net
-from sgnstats.workloads.settings import GRAPH_MODELS, Settings
+from sgnstats.workloads.settings import EMBEDDINGS, GRAPH_MODELS, Settings
 from sgnstats.workloads.workload import Workload
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -43,11 +43,24 @@ _EXCEPTIONS: dict[tuple[str, str], dict[str, Any]] = {
     # At width 16, most units of GIN's MLPs die on sparse features.
     ("gin", "nodes"): {"width": 64},
     ("gin-lee", "nodes"): {"width": 64, "learning_rate": 0.003},
+    **{
+        (name, "graphs"): {"width": 64, "n_steps": 1000, "schedule": "cosine"}
+        for name in EMBEDDINGS
+    },
 }
 
 
 def build(settings: Settings, examples: Examples | None = None) -> Workload:
     """The model is initialised from torch's global generator."""
+    if settings.model in ("vin", "grid-cnn"):
+        from sgnstats.workloads.planning import build_planner
+
+        return build_planner(settings)
+    if settings.model in ("dad", "s2v-dqn"):
+        from sgnstats.workloads.solvers import build_solver
+
+        return build_solver(settings)
+    settings.require_unset("features", "loss", "n_heads")
     on_graph = settings.model in GRAPH_MODELS
     examples = examples or load_data(settings.data, as_graph=on_graph, task=settings.task)
     if on_graph != (examples.kind != "rows"):
@@ -72,7 +85,9 @@ def build(settings: Settings, examples: Examples | None = None) -> Workload:
     }
     settings = settings.filled(learning_rate=rates[str(settings.optimizer)]).scheduled()
     loss_fn = nn.CrossEntropyLoss() if examples.classifies else nn.MSELoss()
-    return Workload(settings, _model(settings, examples), loss_fn, examples)
+    # Belief propagation sorts the edges of a whole batch, which hides that graphs stay apart.
+    separable = not settings.dropout and settings.model != "structure2vec-bp"
+    return Workload(settings, _model(settings, examples), loss_fn, examples, separable=separable)
 
 
 def _model(s: Settings, examples: Examples) -> nn.Module:

@@ -3,6 +3,7 @@
 import torch_geometric.nn as gnn
 from torch import Tensor, nn
 
+from sgnstats.algorithms.networks import LoopyBelief, MeanField
 from sgnstats.workloads.networks import relu_net
 
 
@@ -53,6 +54,21 @@ class Encoded(nn.Module):
         return self.head(x)
 
 
+class Embedded(nn.Module):
+    """A linear read-out of each node's embedding."""
+
+    def __init__(self, embedding: nn.Module, width: int, n_outputs: int, dropout: float) -> None:
+        super().__init__()
+        self.embedding, self.dropout, self.head = (
+            embedding,
+            nn.Dropout(dropout),
+            nn.Linear(width, n_outputs),
+        )
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.head(self.dropout(self.embedding(x, edge_index)))
+
+
 class SumReadout(nn.Module):
     """A prediction for each graph, from the sum of its nodes' embeddings."""
 
@@ -75,10 +91,11 @@ def graph_net(
     pooled: bool,
 ) -> nn.Module:
     sizes = (n_inputs, width, depth, width if pooled else n_outputs)
-    if name.endswith("-lee"):
-        body: nn.Module = Encoded(
-            MeanResidualLayer if name == "gcn-lee" else TwoMlpLayer, *sizes, dropout
-        )
+    if name.startswith("structure2vec"):
+        embedding = (LoopyBelief if name.endswith("-bp") else MeanField)(n_inputs, width, depth)
+        body: nn.Module = Embedded(embedding, width, sizes[-1], dropout)
+    elif name.endswith("-lee"):
+        body = Encoded(MeanResidualLayer if name == "gcn-lee" else TwoMlpLayer, *sizes, dropout)
     else:
         body = (gnn.GCN if name == "gcn" else gnn.GIN)(*sizes, dropout=dropout)
     return SumReadout(body, width, n_outputs) if pooled else body

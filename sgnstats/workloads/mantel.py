@@ -35,6 +35,9 @@ def run_mantel(settings: Settings) -> xr.Dataset:
         "optimizer",
         "weight_decay",
         "schedule",
+        "features",
+        "loss",
+        "n_heads",
         "method",
     )
     s = settings.filled(width=64, learning_rate=0.5, batch_size=16, n_steps=3000).scheduled()

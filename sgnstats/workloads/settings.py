@@ -7,9 +7,17 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from sgnstats._checks import choice
 
-GRAPH_MODELS = ("gcn", "gin", "gcn-lee", "gin-lee")
-MODELS = (*GRAPH_MODELS, "mlp", "lenet", "graphon")
-_OWN_DATA = {"graphon": "mantel"}  # the default of the models that do not take the digits
+EMBEDDINGS = ("structure2vec", "structure2vec-bp")
+GRAPH_MODELS = ("gcn", "gin", "gcn-lee", "gin-lee", *EMBEDDINGS)
+# The models that make their own data, and its default.
+_OWN_DATA = {
+    "graphon": "mantel",
+    "vin": "gridworld",
+    "grid-cnn": "gridworld",
+    "dad": "vertex-cover",
+    "s2v-dqn": "vertex-cover",
+}
+MODELS = (*GRAPH_MODELS, "mlp", "lenet", *_OWN_DATA)
 
 Positive = Annotated[int, Field(gt=0, strict=True)]
 Count = Annotated[int, Field(ge=0, strict=True)]
@@ -29,6 +37,11 @@ class Settings(BaseModel):
     depth: Positive | None = None
     bias: bool = True
     dropout: float = Field(0.0, ge=0, lt=1)
+    features: Literal["global", "trees", "greedy", "random", "one-hot", "ports", "none"] | None = (
+        None
+    )
+    loss: Literal["unsupervised", "supervised"] | None = None
+    n_heads: Positive | None = None
     optimizer: Literal["sgd", "momentum", "adam"] | None = None
     learning_rate: float | None = Field(None, gt=0)
     schedule: Literal["constant", "cosine"] | None = None  # of the rate
@@ -75,7 +88,8 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     """Check the values, and name the first fault in one line."""
     for key in values:
         choice("setting", key, Settings.model_fields)
-    own = _OWN_DATA.get(str(values.get("model")).lower())
+    model = str(values.get("model")).lower()
+    own = "mutag" if model in EMBEDDINGS else _OWN_DATA.get(model)
     try:
         return Settings(**{**({"data": own} if own else {}), **values})
     except ValidationError as error:

@@ -61,6 +61,7 @@ def run_workload(
 
     workload, history = fit(settings, examples, visit, progress=progress)
     noise, s = stack_steps(captures), workload.settings
+    noise.update(workload.keep(workload.model) if workload.keep else {})
     noise["batch_loss"] = "training_step", history[:, 0]
     if workload.examples.classifies:
         noise["batch_accuracy"] = "training_step", history[:, 1]
@@ -152,7 +153,7 @@ def measure(workload: Workload, **options: Any) -> xr.Dataset:
     names = "batch_size n_draws replace method n_projections coordinates memory_budget".split()
     usual = {name: getattr(s, name) for name in names}
     usual |= {
-        "spectrum": (small and not s.dropout and workload.forward is None) or None,
+        "spectrum": (small and workload.separable) or None,
         "rng": s.seed,
     }
     return capture_noise(

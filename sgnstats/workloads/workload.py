@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import xarray as xr
 from torch import nn
 
 from sgnstats.capture.problem import Forward, LossFn
@@ -17,7 +18,9 @@ class Workload:
     loss_fn: LossFn
     examples: Examples
     forward: Forward | None = None  # as capture_noise takes it
+    separable: bool = False  # known to be provably so, which lets a run ask for the spectrum
     score: Callable[[nn.Module], dict[str, float]] | None = None  # beyond loss and accuracy
     prepare: Callable[[int, "Workload"], None] | None = (
         None  # before a step; may replace the examples
     )
+    keep: Callable[[nn.Module], xr.Dataset] | None = None  # of the trained model, with the noise

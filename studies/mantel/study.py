@@ -29,7 +29,7 @@ from studies.common import (
 )
 
 STEPS = [0, 2, 5, 10, 20, 50, 100, 150, 200, 300, 500, 1000, 2000, 3000]
-SHOWN = [0, 20, 100, 200, 300, 3000]
+SHOWN = [0, 20, 50, 100, 200, 3000]
 CONSTANT = optimize.brentq(
     lambda p: 3 * p**2 + special.logit(p), 0.01, 0.99
 )  # the flow's fixed point

@@ -216,3 +216,12 @@ def test_curves_follow_their_definitions(rng):
 def test_a_wrong_method_lists_the_choices():
     with pytest.raises(ValueError, match=r"Did you mean 'hill'.*plfit"):
         sgn.tail_index([1.0], "hil")
+
+
+def test_a_narrow_body_is_not_taken_for_tail(rng):
+    for _ in range(20):
+        body = np.where(
+            rng.random(2000) < 0.04, rng.pareto(0.7, 2000) + 1, rng.normal(1, 0.005, 2000)
+        )
+        x = np.where(rng.random(2000) < 0.1, rng.uniform(0.4, 1, 2000), body)
+        assert sgn.tail_index(x, rng=rng).n_tail < 200

@@ -1,0 +1,171 @@
+"""Solvers of graph problems as workloads: the local algorithm ``dad``, and ``s2v-dqn``."""
+
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch_geometric.data import Data
+from torch_geometric.nn import global_add_pool, global_mean_pool
+
+from sgnstats.algorithms.episodes import live_links, play
+from sgnstats.algorithms.features import featured, graph_data
+from sgnstats.algorithms.instance import Instance, barabasi_albert
+from sgnstats.algorithms.problems import Problem, problem_named
+from sgnstats.algorithms.solver import Solver, solver_network
+from sgnstats.workloads.examples import Examples
+from sgnstats.workloads.settings import Settings
+from sgnstats.workloads.workload import Workload
+
+_TEMPERATURE = 0.25  # of the entropy bonus at first; it falls to 0, which steers past poor optima
+_N_STEP_RETURN = 2
+_REFRESH, _EPISODES, _KEPT = (
+    40,
+    16,
+    5,
+)  # steps between rounds of play; graphs in one; rounds replayed
+
+
+def _graphs(
+    problem: Problem, n: int, sizes: tuple[int, int], rng: np.random.Generator
+) -> list[Instance]:
+    return [problem.weighted(Instance.of(barabasi_albert(*sizes, rng))) for _ in range(n)]
+
+
+def build_solver(settings: Settings) -> Workload:
+    problem, rng = problem_named(settings.data), np.random.default_rng([settings.seed, 4])
+    settings.require_unset("task", "n_relabelled", "bias", "dropout")
+    s = settings.filled(optimizer="adam", schedule="cosine", weight_decay=0.0)
+    workload = (_local_algorithm if s.model == "dad" else _q_learning)(s, problem, rng)
+    test = _graphs(problem, 20, (50, 100), held_out := np.random.default_rng([0, 5]))
+    best = [
+        problem.value(g, problem.best(g, [problem.anneal(g, 1000, held_out) for _ in range(3)]))
+        for g in test
+    ]
+
+    def score(model: nn.Module) -> dict[str, float]:
+        """The ratio, from 1 up, of one try to the best that annealing found."""
+        solver, generator = Solver(model, workload.settings.model_dump()), np.random.default_rng(0)
+        values = [problem.value(g, solver.solve_instance(g, 1, generator)) for g in test]
+        return {"test_ratio": float(np.mean(np.divide(values, best) ** problem.sign))}
+
+    return replace(workload, score=score, keep=lambda model: Solver(model, {}).to_dataset())
+
+
+def _examples(s: Settings, graphs: list[Data]) -> Examples:
+    return Examples(
+        f"{s.data.lower()} of Barabási-Albert graphs", "graphs", graphs, None, (), 1, False
+    )
+
+
+def _local_algorithm(settings: Settings, problem: Problem, rng: np.random.Generator) -> Workload:
+    s = settings.filled(
+        features="global",
+        loss="unsupervised",
+        n_heads=4,
+        width=32,
+        depth=8,
+        n_train=1000,
+        batch_size=8,
+        n_steps=4000,
+        learning_rate=0.003,
+    ).scheduled()
+    graphs, temperature = [], [0.0]
+    for g in _graphs(problem, s.n_train or 0, (50, 100), rng):
+        graphs.append(featured(problem, g, str(s.features), rng))
+        if s.loss == "supervised":
+            label = problem.anneal(g, 500, rng)
+            mirror = problem.sign < 0 and graphs[-1].x[:, -1].numpy() @ (label - 0.5) < 0
+            graphs[-1].label = torch.tensor(label ^ mirror).float()[:, None]
+
+    def forward(model: nn.Module, batch: Any) -> tuple[Tensor, None]:
+        """Each graph's loss per node: that of its best head if supervised, else the heads' mean."""
+        logits = model(batch.x, batch.edge_index, batch.edge_weight)
+        if s.loss == "supervised":
+            misses = binary_cross_entropy_with_logits(
+                logits, batch.label.expand_as(logits), reduction="none"
+            )
+            return global_mean_pool(misses, batch.batch).amin(1), None
+        entropy = nn.functional.softplus(logits) - logits * logits.sigmoid()
+        return global_mean_pool(
+            problem.expected_cost(logits, batch) - temperature[0] * entropy, batch.batch
+        ).mean(1), None
+
+    def cool(step: int, workload: Workload) -> None:
+        temperature[0] = _TEMPERATURE * max(1 - 1.2 * step / max(s.n_steps or 0, 1), 0)
+
+    return Workload(
+        s,
+        solver_network(s.model_dump()),
+        lambda losses, _: losses.mean(),
+        _examples(s, graphs),
+        forward,
+        prepare=cool,
+    )
+
+
+def _transitions(
+    network: nn.Module,
+    problem: Problem,
+    graphs: list[Instance],
+    exploration: float,
+    rng: np.random.Generator,
+) -> list[Data]:
+    """States and actions, with n-step targets from the network as it now is."""
+    moves = list(
+        play(network, problem, graphs, np.zeros(sum(g.n for g in graphs), bool), exploration, rng)
+    )
+    found, start = [], 0
+    for i, g in enumerate(graphs):
+        for t, move in enumerate(m for m in moves if m.running[i]):
+            later = t + _N_STEP_RETURN
+            target = sum(m.rewards[i] for m in moves[t:later]) + (
+                moves[later].best_values[i] if later < len(moves) else 0
+            )
+            x, action = move.x[start : start + g.n], np.arange(g.n) == move.actions[i] - start
+            found.append(
+                graph_data(
+                    g,
+                    x,
+                    live_links(problem, g, x),
+                    action=torch.tensor(action).float(),
+                    y=torch.tensor([float(target)]),
+                )
+            )
+        start += g.n
+    return found
+
+
+def _q_learning(settings: Settings, problem: Problem, rng: np.random.Generator) -> Workload:
+    """The examples are the replay memory, so the noise is that of replaying it."""
+    settings.require_unset("n_train", "features", "loss", "n_heads")
+    s = settings.filled(
+        width=64, depth=5, batch_size=32, n_steps=6000, learning_rate=0.002
+    ).scheduled()
+    rounds: deque[list[Data]] = deque(maxlen=_KEPT)
+
+    def forward(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        q = model(batch.x, batch.edge_index, batch.edge_weight, batch.batch)
+        return global_add_pool((q * batch.action)[:, None], batch.batch)[:, 0], batch.y
+
+    def replay(step: int, workload: Workload) -> None:
+        if step % _REFRESH == 0:
+            exploration = max(1 - 4 * step / max(s.n_steps or 0, 1), 0.1)
+            for _ in range(1 if rounds else _KEPT):
+                rounds.append(
+                    _transitions(
+                        workload.model,
+                        problem,
+                        _graphs(problem, _EPISODES, (20, 60), rng),
+                        exploration,
+                        rng,
+                    )
+                )
+            workload.examples = _examples(s, [transition for part in rounds for transition in part])
+
+    return Workload(
+        s, solver_network(s.model_dump()), nn.MSELoss(), _examples(s, []), forward, prepare=replay
+    )
