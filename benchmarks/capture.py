@@ -115,6 +115,31 @@ class Baselines:
         return best
 
 
+def opacus_seconds(job: Job, peer: Baselines) -> float:
+    """Per draw, from Opacus's per-example gradients of each batch; infinite where it does not run."""
+    if (
+        not isinstance(job.data, tuple)
+        or not peer.separable
+        or "ResNet" in job.name
+        or "transformer" in job.name
+    ):
+        return np.inf
+    from opacus import GradSampleModule
+
+    model = GradSampleModule(copy.deepcopy(job.model))
+
+    def draw() -> None:
+        model.zero_grad(set_to_none=True)
+        peer.loss(model, peer.batches[0]).backward()
+        sum(
+            (p.grad_sample.mean(0) - m).square().sum()
+            for p, m in zip(model.parameters(), peer.mean, strict=True)
+        ).item()
+
+    with warnings.catch_warnings(action="ignore"):
+        return best_of(draw, seconds=0.5)[0]
+
+
 def jobs() -> Iterator[Job]:
     cora = sgn.load_data("cora")
     graph, every = cora.train, copy.copy(cora.train)
@@ -202,12 +227,20 @@ def compare(job: Job, device: torch.device) -> None:
     error = np.median(abs(peer.loop(some).numpy() / noise["norm"].values[: len(some)] - 1))
     assert error < 1e-4, f"{job.name}: the baseline disagrees by {error}"
     vmap = set_up + peer.vmap_seconds() * job.n_draws
+    opacus = set_up + opacus_seconds(job, peer) * job.n_draws
     own_loop = ""
     if job.name.startswith("Few"):
         seconds, looped = best_of(ours, lambda: ours("loop"))
         own_loop = f"{looped / seconds:.2f}"
     cells = [job.name, f"{job.n_draws:,} × {job.batch_size}", noise.attrs["method"], seconds, loop]
-    row([*cells, vmap if vmap < np.inf else "n/a", min(loop, vmap) / seconds, own_loop])
+    row(
+        [
+            *cells,
+            *(t if t < np.inf else "n/a" for t in (vmap, opacus)),
+            min(loop, vmap, opacus) / seconds,
+            own_loop,
+        ]
+    )
 
 
 def main() -> None:
@@ -229,7 +262,8 @@ def main() -> None:
         "sgnstats (s)",
         "Loop (s)",
         "vmap (s)",
-        "Ratio to the faster",
+        "Opacus (s)",
+        "Ratio to the fastest",
         'Ratio to `method="loop"`',
     )
     for job in jobs():

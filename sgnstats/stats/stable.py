@@ -37,6 +37,7 @@ class StableIndex(Result):
     confidence: Any
     at_bound: Any  # the estimate was clipped, as it is for half of all Gaussian samples
     gaussian_alpha: float | None = None  # what "pooled" gives for Gaussian noise of these scales
+    correlated_alpha: float | None = None  # and for Gaussian noise of this whole covariance
     notes: tuple[str, ...] = ()
 
 
@@ -60,7 +61,8 @@ def stable_index(
         ``"regression"`` on the characteristic function, ``"mcculloch"``'s quantiles, or
         ``"mohammadi"``'s block sums, which assume values centred on zero. ``"pooled"`` is the
         last on all coordinates laid end to end, as in Simsekli, Sagun and Gurbuzbalaban (2019).
-        It reads unequal scales as heavy tails, so ``gaussian_alpha`` comes with it.
+        It reads unequal scales and correlations as heavy tails, so what it gives for Gaussian
+        noise comes with it: ``gaussian_alpha`` and ``correlated_alpha``.
 
     Examples
     --------
@@ -205,10 +207,20 @@ def _mohammadi(
 
 def _pooled(noise: np.ndarray, confidence: float, rng: np.random.Generator) -> StableIndex:
     alpha, ci, notes = _mohammadi(noise.ravel(), confidence)
-    control = rng.standard_normal(noise.shape) * noise.std(0)
     notes.append(
-        "Unequal scales lower this estimate: compare it with gaussian_alpha. The interval takes "
-        "the coordinates as independent."
+        "Unequal scales and correlated coordinates lower this estimate: compare it with gaussian_alpha "
+        "and correlated_alpha. The interval takes the coordinates as independent."
     )
-    result = _result("pooled", alpha, ci, noise.size, confidence, notes)
-    return replace(result, gaussian_alpha=min(_mohammadi(control.ravel(), confidence)[0], 2.0))
+
+    def control(values: np.ndarray) -> float:
+        return min(_mohammadi(values.ravel(), confidence)[0], 2.0)
+
+    # Gaussian combinations of the draws are Gaussian, with the draws' covariance.
+    groups = np.array_split(noise - noise.mean(0), -(-len(noise) // 1000))
+    return replace(
+        _result("pooled", alpha, ci, noise.size, confidence, notes),
+        gaussian_alpha=control(rng.standard_normal(noise.shape) * noise.std(0)),
+        correlated_alpha=control(
+            np.vstack([rng.normal(0, len(g) ** -0.5, (len(g),) * 2) @ g for g in groups])
+        ),
+    )

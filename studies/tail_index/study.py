@@ -50,7 +50,6 @@ def network(quick: bool, width: int, depth: int, seed: int) -> list[Row]:
             workload, batches=disjoint, coordinates=np.arange(size), method="loop", spectrum=None
         )["coordinate"].values
         pooled = sgn.stable_index(noise, "pooled", rng=rng)
-        mixed = rng.normal(size=(len(noise),) * 2) @ noise / np.sqrt(len(noise))
         single = sgn.stable_index(measure(workload, coordinates=100, spectrum=None)).alpha
         rows.append(
             {
@@ -58,7 +57,7 @@ def network(quick: bool, width: int, depth: int, seed: int) -> list[Row]:
                 **evaluate(workload),
                 "pooled": pooled.alpha,
                 "same_scales": pooled.gaussian_alpha,
-                "same_covariance": sgn.stable_index(mixed.ravel(), "mohammadi").alpha,
+                "same_covariance": pooled.correlated_alpha,
                 "per_coordinate": np.nanmedian(single),
                 "share_below_1.8": np.mean(single[np.isfinite(single)] < 1.8),
                 "zeros": np.mean(noise == 0),

@@ -97,3 +97,11 @@ def test_scale_and_sign_change_nothing(rng, method):
     x = rng.standard_t(1.5, 1000)
     found = [sgn.stable_index(factor * x, method, rng=0).alpha for factor in (1, 1e-12, -1e12)]
     assert found == pytest.approx([found[0]] * 3, rel=1e-5)
+
+
+def test_correlated_gaussian_coordinates_fool_the_pooled_form_and_its_control_shows_it(rng):
+    found = sgn.stable_index(
+        rng.normal(size=(400, 2500)) + rng.normal(size=(400, 1)), "pooled", rng=0
+    )
+    assert found.alpha < 1.2 < 1.9 < found.gaussian_alpha
+    assert found.correlated_alpha == pytest.approx(found.alpha, abs=0.03)
