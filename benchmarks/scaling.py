@@ -208,7 +208,8 @@ for n in {sizes}:
     before, start = status("VmRSS"), time.perf_counter()
     {call}
     print(time.perf_counter() - start, end=" ")
-print(max(status("VmHWM") - before, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * {is_command}) / 1000)
+child = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print((child if {is_command} else status("VmHWM") - before) / 1000)
 """
 
 

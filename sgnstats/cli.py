@@ -60,15 +60,16 @@ def run(
     model: Annotated[
         list[str] | None,
         _option(
-            "gcn, gin, gcn-lee, gin-lee, mlp, lenet or graphon. May be repeated. Default: gcn and gin on "
-            "graphs, otherwise mlp."
+            "gcn, gin, gcn-lee, gin-lee, mlp, lenet, graphon, structure2vec, structure2vec-bp, vin, "
+            "grid-cnn, dad or s2v-dqn. May be repeated. Default: gcn and gin on graphs, otherwise mlp."
         ),
     ] = None,
     data: Annotated[
         str | None,
         _option(
             "digits (default), cora, mutag, freesolv, mnist, fashion-mnist, cifar10, tu:NAME, or "
-            "a .npz file."
+            "a .npz file. For vin: gridworld or gridworld:N. For dad and s2v-dqn: vertex-cover, "
+            "dominating-set or max-cut."
         ),
     ] = None,
     out: Annotated[
