@@ -183,7 +183,48 @@ def tests() -> dict[str, Callable[[Rng], float]]:
     found["dhsic, 2 AR(1) series, n = 400"] = partial(
         _independence, "dhsic", lambda g: [ar1(g, 400), ar1(g, 400)]
     )
+    chaos = partial(sgn.chaos_test, **quick)
+    found["`chaos_test`, i.i.d. 64 × 64"] = lambda g: chaos(g.standard_t(3, (64, 64)), rng=g).pvalue
+    found["`chaos_test`, symmetric 128 × 128, given two labels"] = partial(
+        _chaos_given_labels, chaos
+    )
     return found
+
+
+def _chaos_given_labels(chaos: Callable[..., Any], g: Rng) -> float:
+    labels, upper = g.integers(2, size=128), np.triu(g.normal(size=(128, 128)), 1)
+    return chaos(
+        (upper + upper.T + labels + labels[:, None]).clip(0, 2), labels=labels, rng=g
+    ).pvalue
+
+
+def _planted(n: int, share: float, g: Rng) -> bool:
+    effects = (g.normal(size=(n, 1)) + g.normal(size=n)) * np.sqrt(share / 2)
+    return (
+        sgn.chaos_test(
+            effects + np.sqrt(1 - share) * g.normal(size=(n, n)), n_resamples=RESAMPLES, rng=g
+        ).pvalue
+        <= 0.05
+    )
+
+
+def power(times: int) -> None:
+    shares = (0.25, 0.5, 0.67)
+    header(
+        "`chaos_test` rejects, if row and column effects are this share of the variance", *shares
+    )
+    for n in (32, 64, 256):
+        row(
+            [
+                f"{n} × {n}",
+                *(
+                    percent(
+                        repeat(f"planted {n} {share}", partial(_planted, n, share), times // 10)
+                    )
+                    for share in shares
+                ),
+            ]
+        )
 
 
 def rejections(times: int) -> None:
@@ -260,7 +301,7 @@ def verdicts(times: int) -> None:
 
 def main() -> None:
     sections = {
-        section.__name__: section for section in (verdicts, intervals, accuracy, rejections)
+        section.__name__: section for section in (verdicts, intervals, accuracy, rejections, power)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=", ".join(sections))

@@ -1,13 +1,18 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import sgnstats as sgn
 from sgnstats.cli import app
+from sgnstats.experiment.config import grid, read_settings
+from sgnstats.workloads.settings import MODELS
 
 
 @pytest.fixture
@@ -100,3 +105,27 @@ def test_help_imports_no_torch():
     )
     assert "analyze" in result.stdout
     assert "torch" not in result.stderr
+
+
+TOML = b"model = ['mlp']\nwidth = 8\nlearning_rate = 0.1\nmeasure_at = [[0, 1], [2]]\nout = 'x'\n"
+
+
+@settings(max_examples=300)
+@given(
+    st.integers(0, len(TOML)),
+    st.binary(max_size=6) | st.text("[]{}'=.,-0e\n", max_size=6).map(str.encode),
+    st.integers(0, len(TOML)),
+)
+def test_a_damaged_config_gives_runs_or_a_plain_error(tmp_path_factory, cut, junk, resume):
+    (path := tmp_path_factory.getbasetemp() / "damaged.toml").write_bytes(
+        TOML[:cut] + junk + TOML[cut + resume :]
+    )
+    try:
+        outcome = grid(read_settings(path, {}, Path())[0])
+    except ValueError as error:
+        outcome = str(error)
+    assert (
+        "\n" not in outcome
+        if isinstance(outcome, str)
+        else all(run.model in MODELS for run in outcome)
+    )

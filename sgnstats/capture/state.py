@@ -121,7 +121,7 @@ def _shield(module: nn.Module, stack: ExitStack) -> None:
         module.weight.data = module.weight.data.clone()
 
 
-def _keep_generators(value: Any, stack: ExitStack, depth: int = 5) -> None:
+def _keep_generators(value: Any, stack: ExitStack, path: tuple[int, ...] = ()) -> None:
     """Rewind the generators that a loader, its dataset or their transforms hold as their own."""
     if isinstance(value, torch.Generator):
         stack.callback(value.set_state, value.get_state())
@@ -131,12 +131,16 @@ def _keep_generators(value: Any, stack: ExitStack, depth: int = 5) -> None:
         stack.callback(value.set_state, value.get_state())
     elif type(value) is random.Random:
         stack.callback(value.setstate, value.getstate())
-    elif depth and not isinstance(value, torch.Tensor | nn.Module | ModuleType | type):
+    elif (
+        len(path) < 5
+        and id(value) not in path
+        and not isinstance(value, torch.Tensor | nn.Module | ModuleType | type)
+    ):
         members = (
             value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
         )
         for member in members if len(members) <= 64 else ():  # more are examples, not settings
-            _keep_generators(member, stack, depth - 1)
+            _keep_generators(member, stack, (*path, id(value)))
 
 
 def _put_back(attributes: dict[str, Any], saved: dict[str, Any]) -> None:

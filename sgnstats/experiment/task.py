@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ def work(task: Task) -> Outcome:
     from sgnstats.workloads.trainer import noise_of
 
     noise = None
+    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from importing PyG
     try:
         if task.version != __version__:
             raise ValueError(

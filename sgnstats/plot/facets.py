@@ -7,6 +7,7 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from sgnstats.plot import style
 
@@ -82,6 +83,7 @@ def sweep_figure(
                 xlabel="Step",
                 ylabel="Tail index α" if y == "alpha" else y.replace("_", " "),
             )
+            ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         for ax in axes[len(panels) :]:
             ax.remove()
         shared_legend(figure, hue and hue.replace("_", " "))

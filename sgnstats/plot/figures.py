@@ -1,6 +1,7 @@
 """Whole figures of an analysis, at the width of a venue's page."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import matplotlib as mpl
@@ -14,6 +15,7 @@ from sgnstats.stats.samples import UnusableSample
 
 FAMILIES = ("normal", "lognormal", "pareto", "chi2", "chi")
 _MOST_ROWS = 6
+_LENGTHS = ("theoretical", "observed", "low", "high")
 
 
 def qq_grid(
@@ -43,6 +45,8 @@ def qq_grid(
         figure = style.new_figure(len(stages) * min(side, 2) + 0.55)
         grid = figure.subplots(len(stages), len(columns), squeeze=False)
         for stage, row in zip(stages, grid, strict=True):
+            power = int(np.floor(np.log10(np.median(abs(stage.values)) or 1)))
+            power = 0 if -1 <= power <= 2 else power  # long tick labels would collide
             for family, ax in zip(columns, row, strict=True):
                 if family == "gaussian" and stage.gaussian is not None:
                     points, pvalue = stage.gaussian.qq_points(), stage.gaussian.pvalue
@@ -51,7 +55,8 @@ def qq_grid(
                         qq_points(stage.values, family),
                         stage.fits["pvalue"].get(family, np.nan),
                     )
-                distribution.qq(points, ax=ax).set(xlabel="", ylabel="")
+                scaled = {name: getattr(points, name) / 10.0**power for name in _LENGTHS}
+                distribution.qq(replace(points, **scaled), ax=ax).set(xlabel="", ylabel="")
                 if np.isfinite(pvalue):
                     ax.text(
                         1,
@@ -62,7 +67,7 @@ def qq_grid(
                         va="bottom",
                         fontsize=7,
                     )
-            row[0].set_ylabel(stage.label.capitalize())
+            row[0].set_ylabel(stage.label.capitalize() + f" (× $10^{{{power}}}$)" * (power != 0))
         for family, ax in zip(columns, grid[0], strict=True):
             ax.set_title(style.title(family, of_norms=True), fontsize=8)
         figure.supxlabel("Quantile of the fitted law (grey: 95% simultaneous band)")

@@ -32,7 +32,7 @@ _TABLES = {
     "summary": "Verdicts and tail indices, with 95% intervals",
     "fits": "Fitted families, best first by AIC. The best may still be rejected (p ≤ 0.05)",
     "layers": "Tail indices by layer",
-    "sweep": "Medians over seeds, and how many seeds got each verdict",
+    "medians": "Medians over seeds, and how many seeds got each verdict",
 }
 _MOST_ROWS = 300  # on the page; the files hold all
 
@@ -191,7 +191,7 @@ def _sweep_section(folder: Path, table: pd.DataFrame, venue: str) -> dict[str, A
         folder,
         "sweep",
         {"sweep": folder / "sweep.png"},
-        {"sweep": summary},
+        {"medians": summary},
         title="Sweep",
         verdict=verdict,
         reason="Heavy means that over the observed range the tail falls as a power with index below 2.",

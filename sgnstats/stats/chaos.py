@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sgnstats._checks import Rng, as_seed, count
-from sgnstats.stats.independence import independence_test
+from sgnstats._checks import Rng, as_seed, choice, count
+from sgnstats.stats.independence import permuted_statistics
 from sgnstats.stats.results import Result
-from sgnstats.stats.samples import UnusableSample, as_array
+from sgnstats.stats.samples import UnusableSample, as_array, monte_carlo_pvalue
 
 _MIN_SAMPLES, _MAX_SAMPLES = 8, 2000
 _BARELY = 0.5  # of the start's own spread
@@ -39,14 +39,14 @@ def chaos_test(
     increments: bool = False,
     labels: Any = None,
     k: int = 2,
-    n_splits: int = 1,
+    n_splits: int | None = None,
     method: str = "dhsic",
     n_resamples: int = 999,
     rng: Rng = None,
 ) -> ChaosTest:
     """Test propagation of chaos: the joint independence of the k² entries of a random submatrix.
 
-    Within a matrix the submatrices share no row or column, and in a symmetric one no vertex. So a
+    Within a split of a matrix the submatrices share no row or column, and in a symmetric one no vertex. So a
     matrix of side n gives n / k of them, or n / 2k; replicas each add theirs, up to 2,000 in all.
 
     Parameters
@@ -65,8 +65,9 @@ def chaos_test(
         with the same two labels, so the test is of independence given the labels. Real labels
         with too few entries to a pair are grouped by rank into √n classes.
     n_splits
-        Repeat on so many random splits, for the spread of ``pvalues``. ``pvalue`` is then twice
-        their median, which is valid but conservative.
+        Pair the groups of rows with those of columns in so many ways, which share no entry, and
+        test the mean of their statistics. ``pvalues`` holds each one's own. By default there are
+        enough for 1,000 submatrices, and at most 16.
     method, n_resamples
         As in :func:`independence_test`.
 
@@ -83,7 +84,8 @@ def chaos_test(
         weights, initial = weights["weights"][-1], weights["weights"][0] if from_start else initial
     if increments and initial is None:
         raise ValueError("increments=True needs the weights before training, as initial=.")
-    k, seed, n_splits = count("k", k, 2), as_seed(rng), count("n_splits", n_splits)
+    k, seed, n_resamples = count("k", k, 2), as_seed(rng), count("n_resamples", n_resamples)
+    choice("method", method, ["dhsic", "multivariance"])
 
     def one(after: np.ndarray, before: np.ndarray | None) -> ChaosTest:
         generator = np.random.default_rng(seed)
@@ -93,24 +95,24 @@ def chaos_test(
         ).max() <= 1e-5 * np.ptp(stack)
         if labels is not None:
             stack = _ranks_given(stack, labels, symmetric, generator)
-        tests = [
-            independence_test(
-                *_submatrices(stack, k, symmetric, generator).T,
-                method=method,
-                n_resamples=n_resamples,
-                block_size=1,
-                rng=generator,
-            )
-            for _ in range(n_splits)
-        ]
-        pvalues = np.array([test.pvalue for test in tests])
-        pvalue = pvalues[0] if n_splits == 1 else min(2 * np.median(pvalues), 1)
+        splits = _submatrices(stack, k, symmetric, n_splits, generator)
+        found = np.array(
+            [permuted_statistics(samples, method, n_resamples, generator) for samples in splits]
+        )
+        pvalue, *pvalues = (monte_carlo_pvalue(row[0], row[1:]) for row in (found.mean(0), *found))
         tested = ("increments" if increments else "weights") + " given the labels" * (
             labels is not None
         )
-        statistic = float(np.median([test.statistic for test in tests]))
         return ChaosTest(
-            float(pvalue), statistic, tests[0].n, k, tested, moved, pvalues, None, tuple(notes)
+            pvalue,
+            float(found[:, 0].mean()),
+            len(splits[0]),
+            k,
+            tested,
+            moved,
+            np.array(pvalues),
+            None,
+            tuple(notes),
         )
 
     layers = _matrices(weights)
@@ -238,9 +240,9 @@ def _ranks_given(
 
 
 def _submatrices(
-    stack: np.ndarray, k: int, symmetric: bool, rng: np.random.Generator
-) -> np.ndarray:
-    """The entries of disjoint random submatrices, as (sample, k²)."""
+    stack: np.ndarray, k: int, symmetric: bool, n_splits: int | None, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """For each split, the entries of its submatrices as (sample, k²)."""
     n_replicas, height, width = stack.shape
     each = min(height, width) // (2 * k if symmetric else k)
     if each * n_replicas < _MIN_SAMPLES:
@@ -255,7 +257,15 @@ def _submatrices(
         part[:, : each * k].reshape(n_replicas, each, k)
         for part in (rows, rows[:, ::-1] if symmetric else columns)
     )
-    samples = stack[
-        np.arange(n_replicas)[:, None, None, None], rows[..., None], columns[..., None, :]
-    ]
-    return rng.permutation(samples.reshape(-1, k * k))[:_MAX_SAMPLES]
+    if n_splits is None:
+        n_splits = min(-(-1000 // (each * n_replicas)), each, 16)
+    if count("n_splits", n_splits) > each:
+        raise UnusableSample(
+            f"A {height} × {width} matrix has only {each} splits that share no entry."
+        )
+    replica = np.arange(n_replicas)[:, None, None, None]
+    splits = (
+        stack[replica, rows[..., None], np.roll(columns, shift, 1)[..., None, :]]
+        for shift in range(n_splits)
+    )
+    return [rng.permutation(samples.reshape(-1, k * k))[:_MAX_SAMPLES] for samples in splits]

@@ -74,10 +74,7 @@ def independence_test(
     if method == "dhsic-gamma":
         block = lengths[-2]
         arrays = [a[::block] for a in arrays]
-    scaled = [
-        Variable.of(a, method != "multivariance") if np.ptp(a, axis=0).any() else None
-        for a in arrays
-    ]
+    scaled = _scaled(arrays, method)
     statistic, pvalue, left_out = _test(scaled, method, n_resamples, block, seed)
     notes = serial.note(
         block, "one row is used in each block" if not n_resamples else "rows are permuted in blocks"
@@ -149,33 +146,64 @@ def _orders(shape: tuple[int, int], n: int, block: int, rng: np.random.Generator
     return rows[rows < n].reshape(*shape, n)
 
 
+def _scaled(arrays: list[np.ndarray], method: str) -> list[Variable | None]:
+    return [
+        Variable.of(a, method != "multivariance") if np.ptp(a, axis=0).any() else None
+        for a in arrays
+    ]
+
+
+def _joint(variables: list[Variable | None]) -> Joint | None:
+    varying = [v for v in variables if v is not None]
+    # An order of their own, so that a seed gives one p-value however they are listed or scaled.
+    varying.sort(key=lambda v: np.linalg.norm(v.rows[:64] - v.rows[0], axis=1).round(6).tolist())
+    return Joint(varying) if len(varying) > 1 else None
+
+
+def _statistics(joint: Joint, n_resamples: int, block: int, rng: np.random.Generator) -> np.ndarray:
+    """The observed one, and then each resample's. Those that tie with it within rounding equal it."""
+    others = len(joint.means) - 1
+    step = max(2, 2**20 // (joint.n * (others + 1)) // 2 * 2)
+    sizes = [min(step, n_resamples - start) for start in range(0, n_resamples, step)]
+    observed = joint.statistics(np.tile(np.arange(joint.n), (1, others, 1))).clip(0)
+    found = np.concatenate(
+        [
+            observed,
+            *(joint.statistics(_orders((size, others), joint.n, block, rng)) for size in sizes),
+        ]
+    )
+    return np.where(abs(found - observed) < 1e-12 * joint.means.mean(1).prod(), observed, found)
+
+
+def _n_terms(method: str, n_variables: int) -> float:
+    return 2.0**n_variables - n_variables - 1 if method == "multivariance" else 1
+
+
+def permuted_statistics(
+    samples: np.ndarray, method: str, n_resamples: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Of the columns of independent rows: the observed statistic, and then each resample's."""
+    joint = _joint(_scaled(list(samples.T[..., None]), method))
+    return (
+        np.zeros(1 + n_resamples)
+        if joint is None
+        else _statistics(joint, n_resamples, 1, rng) / _n_terms(method, samples.shape[1])
+    )
+
+
 def _test(
     variables: list[Variable | None], method: str, n_resamples: int, block: int, seed: int
 ) -> tuple[float, float, float]:
-    varying = [v for v in variables if v is not None]
-    if len(varying) < 2:
+    if (joint := _joint(variables)) is None:
         return 0.0, 1.0, 0.0
-    # An order of their own, so that a seed gives one p-value however they are listed or scaled.
-    varying.sort(key=lambda v: np.linalg.norm(v.rows[:64] - v.rows[0], axis=1).round(6).tolist())
-    joint, d = Joint(varying), len(varying)
-    observed = max(float(joint.statistics(np.tile(np.arange(joint.n), (1, d - 1, 1)))[0]), 0)
+    found = _statistics(joint, n_resamples, block, np.random.default_rng(seed))
     if method == "dhsic-gamma":
         mean, variance = joint.null_moments()
         if not (mean > 0 and variance > 0):
             raise ValueError(
-                "The gamma approximation needs more rows or more distinct values. Use "
-                "method='dhsic'."
+                "The gamma approximation needs more rows or more distinct values. Use method='dhsic'."
             )
-        return (
-            observed,
-            float(special.gammaincc(mean**2 / variance, observed * mean / variance)),
-            joint.left_out,
-        )
-    rng, step = np.random.default_rng(seed), max(2, 2**20 // (joint.n * d) // 2 * 2)
-    sizes = [min(step, n_resamples - start) for start in range(0, n_resamples, step)]
-    null = np.concatenate(
-        [joint.statistics(_orders((size, d - 1), joint.n, block, rng)) for size in sizes]
-    )
-    pvalue = monte_carlo_pvalue(observed, null, tolerance=1e-12 * joint.means.mean(1).prod())
-    terms = 2.0 ** len(variables) - len(variables) - 1 if method == "multivariance" else 1
-    return observed / terms, pvalue, joint.left_out
+        pvalue = float(special.gammaincc(mean**2 / variance, found[0] * mean / variance))
+    else:
+        pvalue = monte_carlo_pvalue(found[0], found[1:])
+    return float(found[0]) / _n_terms(method, len(variables)), pvalue, joint.left_out

@@ -93,9 +93,9 @@ def critical_value(confidence: float, degrees: float = np.inf) -> float:
     return float(special.ndtri(level) if np.isinf(degrees) else special.stdtrit(degrees, level))
 
 
-def monte_carlo_pvalue(observed: float, null: np.ndarray, tolerance: float = 0) -> float:
+def monte_carlo_pvalue(observed: float, null: np.ndarray) -> float:
     """(1 + the resamples at least as extreme) / (1 + the resamples). Ties and failures count."""
-    smaller = np.count_nonzero(null < observed - tolerance - 1e-12 * abs(observed))
+    smaller = np.count_nonzero(null < observed - 1e-12 * abs(observed))
     return float((1 + len(null) - smaller) / (1 + len(null)))
 
 

@@ -83,6 +83,12 @@ def _layout(rows: list[list[str]]) -> tuple[int, list[str]]:
         return len(row) >= width and bool(cells) and all(map(_is_number, cells))
 
     start = next((i for i, row in enumerate(rows) if is_data(row)), 0)
+    while (
+        start > 1
+        and len(rows[start - 2]) >= width
+        and 2 * sum(map(_is_number, rows[start - 1])) > width
+    ):
+        start -= 1  # mostly numbers, below a header: a row with a bad cell, which is reported
     if len(rows) > 1 and rows[0] == ["", *map(str, range(width - 1))] and width > 1:
         return 1, rows[0]  # pandas numbers unnamed columns
     above = [i for i in range(start) if any(cell.lower() not in _MISSING for cell in rows[i])]
@@ -114,9 +120,14 @@ def _choose(names: list[str], rows: list[list[str]], column: str | None) -> int:
         if len(names) > 1
         else numeric
     )
+    if not values:
+        listed = ", ".join(repr(names[j]) for j in numeric)
+        raise ValueError(
+            f"its only numbers are steps, times or indices ({listed}). To use one, give --column"
+        )
     if len(values) != 1:
         raise ValueError(
-            f"choose a column with --column: {', '.join(repr(names[j]) for j in values or numeric)}"
+            f"choose a column with --column: {', '.join(repr(names[j]) for j in values)}"
         )
     return values[0]
 

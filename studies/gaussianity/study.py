@@ -133,7 +133,7 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
     )
     right.axhline(2, **GUIDE)
     right.set(
-        xlabel="Step", ylabel="Tail index α (Hill)", title="Tails at batch size 32", ylim=(0, 8)
+        xlabel="Step", ylabel="Tail index α (Hill)", title="Tails at batch size 32", ylim=(0, 13)
     )
     yield "gaussianity", figure
 

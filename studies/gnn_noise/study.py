@@ -25,6 +25,7 @@ from studies.common import (
     cached_data,
     each,
     fit_row,
+    log_x,
     panels,
     part,
     results,
@@ -167,6 +168,7 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
             xlabel="Effective rank",
             ylabel="Anderson-Darling, χ² fit",
         )
+        log_x(ax, [1, 2, 4, 8])
     shared_legend(figure)
     yield "gnn_noise-chi2", figure
     rows = part(table, "structure").replace({"model": MODELS})
@@ -182,7 +184,7 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
         "degree_correlation": "Rank correlation of a\nnode's degree and share",
     }
     for ax, (column, title) in zip(axes, titles.items(), strict=True):
-        series = sorted(rows["series"].unique())
+        series = [f"{model}, {stage}" for model in ("GCN", "GIN") for stage in ("start", "end")]
         sns.stripplot(
             rows,
             x="graph",
@@ -199,7 +201,6 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
             xlabel="Graph (rewired: swapped ends per edge; synthetic with even degrees or hubs: homophily)",
             ylabel=title,
         )
-    axes[0].set_yscale("log")
     axes[2].axhline(0, **GUIDE)
     shared_legend(figure)
     yield "gnn_noise-structure", figure

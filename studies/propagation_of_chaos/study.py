@@ -63,7 +63,9 @@ def _tests(
         for kind, (w, options) in zip(
             KINDS, cases + [(after, {"labels": labels})] * (labels is not None), strict=False
         ):
-            test = sgn.chaos_test(w, n_resamples=19 if quick else 199, rng=rng, **options)
+            test = sgn.chaos_test(
+                w, n_splits=1, n_resamples=19 if quick else 199, rng=rng, **options
+            )
             yield {
                 "tested": kind,
                 "split": split,

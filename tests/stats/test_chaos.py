@@ -20,7 +20,7 @@ def mirror(w):
 
 
 def test_level_and_power(rng):
-    assert 0.03 <= rate(lambda: rng.normal(size=(64, 80)), 1000, rng) <= 0.07
+    assert 0.03 <= rate(lambda: rng.normal(size=(32, 40)), 1000, rng, n_splits=3) <= 0.07
     assert (
         rate(
             lambda: rng.normal(size=(256, 256)) + rng.normal(size=256) + rng.normal(size=(256, 1)),
@@ -33,9 +33,9 @@ def test_level_and_power(rng):
 
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_samples_share_no_row_or_column(rng, symmetric):
-    rows, columns = np.divmod(
-        _submatrices(np.arange(49.0**2).reshape(1, 49, 49), 3, symmetric, rng), 49
-    )
+    splits = _submatrices(np.arange(49.0**2).reshape(1, 49, 49), 3, symmetric, 8, rng)
+    assert len(np.unique(splits)) == np.size(splits)
+    rows, columns = np.divmod(splits[-1], 49)
     counts = [len(np.unique(part)) for part in (rows, columns)]
     assert counts == [3 * len(rows)] * 2
     assert not (symmetric and np.isin(rows, columns).any())
@@ -43,13 +43,13 @@ def test_samples_share_no_row_or_column(rng, symmetric):
 
 @pytest.mark.parametrize("continuous", [False, True])
 def test_given_the_labels_edges_are_independent(rng, continuous):
-    labels = rng.random(480) if continuous else rng.integers(2, size=480)
+    labels = rng.random(300) if continuous else rng.integers(2, size=300)
 
     def draw():
-        return mirror((labels + labels[:, None] + 0.3 * rng.normal(size=(480, 480))).clip(0, 2))
+        return mirror((labels + labels[:, None] + 0.3 * rng.normal(size=(300, 300))).clip(0, 2))
 
-    assert rate(draw, 20, rng) >= 0.9
-    assert rate(draw, 100, rng, labels=labels) <= 0.12
+    assert rate(draw, 20, rng, n_splits=2) >= 0.9
+    assert rate(draw, 100, rng, labels=labels, n_splits=2) <= 0.12
 
 
 def test_weights_that_barely_moved_are_flagged_and_their_increments_tested():

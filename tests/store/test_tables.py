@@ -135,3 +135,9 @@ def test_damaged_files_give_values_or_a_plain_error(tmp_path_factory, suffix, cu
     except ValueError as error:
         outcome = str(error).startswith(str(path))
     assert outcome
+
+
+def test_a_bad_cell_in_the_first_row_is_not_taken_for_a_header(tmp_path):
+    (tmp_path / "log.csv").write_text("step,time,value\n0,5.5,#DIV/0!\n" + "1,6.5,2.5\n" * 9)
+    with pytest.raises(ValueError, match="line 2 holds"):
+        read_sample(tmp_path / "log.csv")
