@@ -6,6 +6,7 @@ from typing import Any
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sgnstats.analysis import Analysis, analyze
@@ -58,15 +59,7 @@ def qq_grid(
                 scaled = {name: getattr(points, name) / 10.0**power for name in _LENGTHS}
                 distribution.qq(replace(points, **scaled), ax=ax).set(xlabel="", ylabel="")
                 if np.isfinite(pvalue):
-                    ax.text(
-                        1,
-                        0.03,
-                        f"$p$ {'≤' if pvalue <= 0.001 else '='} {max(pvalue, 0.001):.2g}",
-                        transform=ax.transAxes,
-                        ha="right",
-                        va="bottom",
-                        fontsize=7,
-                    )
+                    _label(ax, pvalue, upper_left=family == "normal")
             row[0].set_ylabel(stage.label.capitalize() + f" (× $10^{{{power}}}$)" * (power != 0))
         for family, ax in zip(columns, grid[0], strict=True):
             ax.set_title(style.title(family, of_norms=True), fontsize=8)
@@ -75,6 +68,13 @@ def qq_grid(
         if title:
             figure.suptitle(style.literal(title))
     return figure
+
+
+def _label(ax: Axes, pvalue: float, upper_left: bool) -> None:
+    """The least p-value of 999 resamples is a bound. A normal line may cross the lower corner."""
+    text = "$p$ ≤ 0.001" if pvalue <= 0.001 else f"$p$ = {pvalue:.2g}"
+    x, y, side, level = (0.05, 1, "left", "top") if upper_left else (1, 0.03, "right", "bottom")
+    ax.text(x, y, text, transform=ax.transAxes, ha=side, va=level, fontsize=7)
 
 
 def overview(analysis: Analysis, *, venue: str = "icml") -> Figure:
