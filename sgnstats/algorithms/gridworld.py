@@ -74,7 +74,11 @@ def imitation_loss(logits: Tensor, optimal: Tensor) -> Tensor:
 
 
 class ValueIterationNetwork(nn.Module):
-    """Tamar et al. (2016): Q = R + γ P max Q, unrolled ``depth`` times as a convolution."""
+    """Tamar et al. (2016): Q = R + P max Q, unrolled ``depth`` times as a convolution.
+
+    Two choices make it train many times faster. Each channel's P is a probability law over a
+    cell's neighbourhood, so values neither explode nor fade. And the policy reads Q - max Q.
+    """
 
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
@@ -82,19 +86,18 @@ class ValueIterationNetwork(nn.Module):
             nn.Conv2d(2, width, 3, padding=1),
             nn.Conv2d(width, 1, 1, bias=False),
         )
-        self.from_reward, self.from_value = (
-            nn.Conv2d(1, 10, 3, padding=1, bias=False) for _ in range(2)
-        )
+        self.from_reward = nn.Conv2d(1, 10, 3, padding=1, bias=False)
+        self.transitions = nn.Parameter(0.3 * torch.randn(10, 9))
         self.head, self.depth = nn.Conv2d(10, len(MOVES), 1, bias=False), depth
-        nn.init.uniform_(self.from_value.weight, 0, 0.2)  # about a discounted transition law
 
     def forward(self, maps: Tensor) -> Tensor:
+        law = (10 * self.transitions).softmax(1).view(10, 1, 3, 3)
         q = immediate = self.from_reward(
             self.reward(self.hidden(maps * maps.new_tensor([1, 10]).view(2, 1, 1)))
         )
         for _ in range(self.depth):
-            q = immediate + self.from_value(q.amax(1, keepdim=True))
-        return self.head(q)
+            q = immediate + nn.functional.conv2d(q.amax(1, keepdim=True), law, padding=1)
+        return self.head(q - q.amax(1, keepdim=True))
 
 
 class ReactiveNetwork(nn.Module):

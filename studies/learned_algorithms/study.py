@@ -154,7 +154,9 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
 def _explanations(rows: pd.DataFrame, planners: pd.DataFrame) -> Any:
     figure, axes = panels(2, 2, 4)
     graph = trials.test_graphs("50 to 100", len(rows) < 10)[0]
-    row = rows.loc[(rows["fidelity"] - rows["random_fidelity"]).idxmax()]
+    # The best explanation among those in which every drawn node's own decision was recorded.
+    known = [{*graph[r.node], *map(int, r.nodes.split())} <= set(rows["node"]) for r in rows.itertuples()]
+    row = rows.loc[(rows["fidelity"] - rows["random_fidelity"] + known).idxmax()]
     nodes = [int(node) for node in row["nodes"].split()]
     found = Explanation(
         row["node"],
