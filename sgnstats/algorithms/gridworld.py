@@ -74,10 +74,11 @@ def imitation_loss(logits: Tensor, optimal: Tensor) -> Tensor:
 
 
 class ValueIterationNetwork(nn.Module):
-    """Tamar et al. (2016): Q = R + P max Q, unrolled ``depth`` times as a convolution.
+    """Tamar et al. (2016): Q = P (R + max Q) + b, unrolled ``depth`` times as a convolution.
 
-    Two choices make it train many times faster. Each channel's P is a probability law over a
-    cell's neighbourhood, so values neither explode nor fade. And the policy reads Q - max Q.
+    Each of the 10 channels has a learnt law P over a cell's neighbourhood, so values neither
+    explode nor fade. The laws start near the nine moves; from a random start, training often
+    misses a direction. The policy reads Q - max Q.
     """
 
     def __init__(self, width: int, depth: int) -> None:
@@ -86,18 +87,20 @@ class ValueIterationNetwork(nn.Module):
             nn.Conv2d(2, width, 3, padding=1),
             nn.Conv2d(width, 1, 1, bias=False),
         )
-        self.from_reward = nn.Conv2d(1, 10, 3, padding=1, bias=False)
-        self.transitions = nn.Parameter(0.3 * torch.randn(10, 9))
+        self.transitions = nn.Parameter(
+            8 * torch.eye(9).repeat(2, 1)[:10] + 0.5 * torch.randn(10, 9)
+        )
+        self.bonus = nn.Parameter(torch.zeros(10))
         self.head, self.depth = nn.Conv2d(10, len(MOVES), 1, bias=False), depth
 
     def forward(self, maps: Tensor) -> Tensor:
-        law = (10 * self.transitions).softmax(1).view(10, 1, 3, 3)
-        q = immediate = self.from_reward(
-            self.reward(self.hidden(maps * maps.new_tensor([1, 10]).view(2, 1, 1)))
-        )
-        for _ in range(self.depth):
-            q = immediate + nn.functional.conv2d(q.amax(1, keepdim=True), law, padding=1)
-        return self.head(q - q.amax(1, keepdim=True))
+        law = self.transitions.softmax(1).view(10, 1, 3, 3)
+        reward = self.reward(self.hidden(maps * maps.new_tensor([1, 10]).view(2, 1, 1)))
+        value = torch.zeros_like(reward)
+        for _ in range(self.depth + 1):
+            q = nn.functional.conv2d(reward + value, law, self.bonus, padding=1)
+            value = q.amax(1, keepdim=True)
+        return self.head(q - value)
 
 
 class ReactiveNetwork(nn.Module):

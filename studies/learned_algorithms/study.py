@@ -155,7 +155,9 @@ def _explanations(rows: pd.DataFrame, planners: pd.DataFrame) -> Any:
     figure, axes = panels(2, 2, 4)
     graph = trials.test_graphs("50 to 100", len(rows) < 10)[0]
     # The best explanation among those in which every drawn node's own decision was recorded.
-    known = [{*graph[r.node], *map(int, r.nodes.split())} <= set(rows["node"]) for r in rows.itertuples()]
+    known = [
+        {*graph[r.node], *map(int, r.nodes.split())} <= set(rows["node"]) for r in rows.itertuples()
+    ]
     row = rows.loc[(rows["fidelity"] - rows["random_fidelity"] + known).idxmax()]
     nodes = [int(node) for node in row["nodes"].split()]
     found = Explanation(
