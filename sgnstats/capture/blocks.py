@@ -166,7 +166,7 @@ class Product:
             first, last = bounds[part.start], bounds[part.stop]
             if first == last:
                 continue
-            columns = kernel.gather(1, rows[first:last].expand(len(kernel), -1))
+            columns = kernel.index_select(0, rows[first:last]).T.contiguous()  # it is symmetric
             terms = columns.index_select(0, rows[first:]).mul_(
                 self.left[first:] @ self.left[first:last].T
             )

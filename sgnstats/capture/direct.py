@@ -1,6 +1,7 @@
 """The loop and vectorised paths: form each batch gradient and subtract the reference."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from sgnstats.capture.errors import NotSeparable
 from sgnstats.capture.probe import Probe, full_pass
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.request import Draws, Measurement, Request, directions
-from sgnstats.capture.rows import WORKSPACE, squared_norms
+from sgnstats.capture.rows import WORKSPACE, large_empty, squared_norms
 from sgnstats.capture.streams import Chunks
 
 
@@ -21,11 +22,11 @@ def measure(
     axes = directions(request, problem.parameters, problem.dtype)
     full = full_gradient(problem, found, request) if reference == "full" else None
 
-    def stream(batches: np.ndarray, repeat: int = 0) -> Chunks:
+    def stream(batches: np.ndarray, repeat: int = 0, skip: int = 0) -> Chunks:
         if method == "vectorised":
-            return streams.vectorised(problem, found, batches)
+            return streams.vectorised(problem, found, batches[skip:])
         key = (request.seed, batches.shape[1], repeat) if found.trace.random else None
-        return streams.loop(problem, found, batches, key, request.first_draw)
+        return streams.loop(problem, found, batches[skip:], key, request.first_draw + skip)
 
     results = []
     for batches in request.batches:
@@ -40,8 +41,14 @@ def measure(
 
 def _add(total: Tensor, rows: Tensor, weight: float = 1) -> None:
     """Add the rows to a float64 vector, without a float64 copy of them all."""
-    for part, columns in zip(total.split(WORKSPACE), rows.split(WORKSPACE, dim=1), strict=True):
-        part.add_(columns[0] if len(rows) == 1 else columns.sum(0, dtype=part.dtype), alpha=weight)
+    wide = total.new_empty(min(len(total), WORKSPACE // 16 if total.is_cpu else 16 * WORKSPACE))
+    for part, columns in zip(total.split(len(wide)), rows.split(len(wide), dim=1), strict=True):
+        summed = (
+            wide[: len(part)].copy_(columns[0])
+            if len(rows) == 1
+            else columns.sum(0, dtype=part.dtype)
+        )
+        part.add_(summed, alpha=weight)
 
 
 def full_gradient(problem: Problem, found: Probe, request: Request) -> Tensor:
@@ -74,21 +81,29 @@ def _is_finite(gradients: Tensor) -> Tensor:
 
 
 def _mean_of_draws(
-    problem: Problem, request: Request, batches: np.ndarray, stream: Callable[[np.ndarray], Chunks]
+    problem: Problem, request: Request, batches: np.ndarray, stream: Callable[..., Chunks]
 ) -> tuple[Tensor, Chunks]:
-    """The mean of the finite draws, and the draws again: kept if few, otherwise recomputed."""
+    """The mean of the finite draws, and the draws again: the first few kept, the rest recomputed."""
     total = problem.empty(problem.parameters.size + 1, dtype=torch.float64).zero_()
-    keep = len(batches) * len(total) * problem.dtype.itemsize <= request.budget // 16
-    kept = []
+    room, kept, n_seen, n_kept = (
+        request.budget // 16 // (len(total) * problem.dtype.itemsize),
+        [],
+        0,
+        0,
+    )
     for gradients, losses in stream(batches):
-        if keep:
-            kept.append((gradients.clone(), losses))
+        n_seen += len(losses)
+        if n_seen <= room:
+            kept.append((large_empty(*gradients.shape, like=gradients).copy_(gradients), losses))
+            n_kept = n_seen
         finite = _is_finite(gradients)
         _add(total[:-1], gradients.nan_to_num_(0, 0, 0).mul_(finite[:, None]))
         total[-1] += finite.sum()
     if request.distributed:
         ranks.add_up(total)
-    return total[:-1].div_(total[-1]), iter(kept) if keep else stream(batches)
+    return total[:-1].div_(total[-1]), chain(
+        kept, stream(batches, skip=n_kept) if n_kept < n_seen else ()
+    )
 
 
 def _noise(

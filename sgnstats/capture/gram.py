@@ -9,8 +9,9 @@ from sgnstats.capture.costs import Costs
 from sgnstats.capture.rows import batch_means, pieces
 
 # Float32 products are good to about 5e-7 of the uncentred terms. A result below this share of
-# them may have lost the fourth digit, and is computed again in float64.
+# them may have lost the fourth digit, and is computed again.
 CANCELLATION = 1e-2
+_MOST_FORMED = 64  # such draws are mended one by one; more, and the whole layer is redone
 _CHEAP = 3e-4  # seconds below which a block takes float64 at once
 _SPECTRUM_BY_DEFAULT = 512  # examples; the eigenvalues of more cost as much as all the rest
 
@@ -54,9 +55,23 @@ def layer_squares(
             shift -= shift @ weight / 2
             matrix.sub_(shift[:, None]).sub_(shift)
         squares.append(quadratic_forms(matrix, index).clamp_(min=0))
-        if torch.float32 in types and has_cancelled(squares[-1], own, mean_square, index).any():
-            return layer_squares(blocks, weights, batches, torch.float64)
+        if torch.float32 in types:
+            doubtful = has_cancelled(squares[-1], own, mean_square, index).nonzero().flatten()
+            if len(doubtful) > min(_MOST_FORMED, len(index) // 8):
+                return layer_squares(blocks, weights, batches, torch.float64)
+            if len(doubtful):
+                squares[-1][doubtful] = _formed(blocks, weight, index[doubtful])
     return squares, mean_squares, matrix
+
+
+def _formed(blocks: list[Block], weight: Tensor, batches: Tensor) -> Tensor:
+    """|U|² from each batch's own gradient, which loses half as many digits as a sum over K."""
+    means, out = [block.weighted_sum(weight) for block in blocks], weight.new_zeros(len(batches))
+    for i, batch in enumerate(batches):
+        shares = torch.bincount(batch, minlength=len(weight)).double() / len(batch)
+        for block, mean in zip(blocks, means, strict=True):
+            out[i] += (block.weighted_sum(shares) - mean).square().sum()
+    return out
 
 
 def has_cancelled(squares: Tensor, own: Tensor, mean_square: Tensor, batches: Tensor) -> Tensor:

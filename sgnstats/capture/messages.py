@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgnstats.capture.rows import row_sums, starts_of
+from sgnstats.capture.rows import large_empty, pieces, row_sums, starts_of
 
 _WORTHWHILE = 1 << 20  # entries of the messages
 aten = torch.ops.aten
+_ENTRYWISE = {aten.add.Tensor: aten.add.out, aten.mul.Tensor: aten.mul.out}
 
 
 class DeferredMessages:
@@ -50,9 +51,7 @@ class DeferredMessages:
             changes = writes and any(held[0] is t.untyped_storage() for t in (features, source))
             sums = func is aten.scatter_add_.default and read == [False, False, True]
             if sums and not changes and _sums_rows((len(source), features.shape[1]), *args):
-                target = args[2][:, 0]
-                starts = starts_of(torch.bincount(target, minlength=len(args[0])))
-                return args[0].add_(row_sums(features, source[target.argsort(stable=True)], starts))
+                return _add_rows(args[0], args[2][:, 0], features, source)
             if any(read) or changes or kwargs.get("out") is not None:
                 self.settle()
         if func is aten.index_select.default and _is_wide_gather(*args):
@@ -61,7 +60,52 @@ class DeferredMessages:
             messages = features.new_empty(len(source), features.shape[1])
             self.pending = weakref.ref(messages.untyped_storage()), features, source
             return messages
+        if func in _ENTRYWISE and _is_large_table(args[0], *inputs) and len(inputs) == 2:
+            # Fresh memory in small pages takes longer to touch than the arithmetic does.
+            return _ENTRYWISE[func](*args, **kwargs, out=large_empty(*args[0].shape, like=args[0]))
+        if func is aten.mul.Tensor and len(inputs) == 2 and _is_large_table(args[1], *inputs):
+            return aten.mul.out(*args, out=large_empty(*args[1].shape, like=args[1]))
+        if (
+            func is aten.new_zeros.default
+            and _is_large_table(args[0])
+            and kwargs.keys() <= {"pin_memory"}
+            and not kwargs.get("pin_memory")
+        ):
+            return large_empty(*args[1], like=args[0]).zero_()
         return func(*args, **kwargs)
+
+
+def _is_large_table(table: Any, *operands: Tensor) -> bool:
+    """A large plain matrix on the host, whose fellow operands are like it or single numbers."""
+    return (
+        type(table) is Tensor
+        and table.ndim == 2
+        and table.numel() >= _WORTHWHILE
+        and all(
+            type(t) is Tensor
+            and t.is_cpu
+            and t.dtype == torch.float32
+            and t.layout == torch.strided
+            and t.is_contiguous()
+            and t.shape in (table.shape, (), (1,))
+            for t in (table, *operands)
+        )
+    )
+
+
+def _add_rows(total: Tensor, target: Tensor, features: Tensor, source: Tensor) -> Tensor:
+    """Add ``features[source]`` to the rows ``target``, a cacheful at a time."""
+    counts = torch.bincount(target, minlength=len(total))
+    source, starts, features = (
+        source[target.argsort(stable=True)],
+        starts_of(counts),
+        features.contiguous(),
+    )
+    bounds = [*starts.tolist(), len(source)]
+    for part in pieces(len(total), 4 * total.shape[1], total):
+        first, last = bounds[part.start], bounds[part.stop]
+        total[part].add_(row_sums(features, source[first:last], starts[part] - first))
+    return total
 
 
 def _is_wide_gather(features: Tensor, dim: int, source: Tensor) -> bool:

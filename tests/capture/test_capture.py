@@ -357,3 +357,18 @@ def test_divergence_and_bad_data_are_named(method):
     model[2].bias.data[0] = torch.nan
     with pytest.raises(ValueError, match=r"diverged: 2\.bias"):
         capture(model, zoo.table(), method=method)
+
+
+def test_a_few_draws_that_nearly_equal_the_mean():
+    """Two clusters of examples: a batch with one of each has almost no noise."""
+    x = torch.randn(2, 700).repeat(150, 1) + 3e-3 * torch.randn(300, 700)
+    batches = np.array([[0, 1], [7, 4]] + [[2 * i, 2 * i + 2] for i in range(30)])
+    noise = check(
+        nn.Linear(700, 3),
+        CE,
+        (x, torch.arange(300) % 2),
+        batch_size=2,
+        batches=batches,
+        method="gram",
+    )
+    assert noise["norm"][:2].max() < 0.02 * noise["norm"][2:].min()
