@@ -42,15 +42,14 @@ def capture_noise(
         unit_vectors(count("n_projections", n_projections, 0), size, seed, w),
     )
     sampled = Objective(pair for pair in objective.terms if pair[1].n_vertices)  # the rest is exact
-    mean, norms, features = sampled.derivatives(w[None]), [], []
-    for part in pieces(
-        count("n_draws", n_draws), 4 * size + 16 * count("batch_size", batch_size) * len(w), w
-    ):
+    mean, norms = sampled.derivatives(w[None]), w.new_empty(count("n_draws", n_draws))
+    features = w.new_empty(n_draws, n_projections + len(index))
+    for part in pieces(n_draws, 4 * size + 16 * count("batch_size", batch_size) * len(w), w):
         stack = w.expand(part.stop - part.start, -1, -1)
         noise = sampled.derivatives(stack, batch_size, generator).sub_(mean).flatten(1).div_(size)
-        norms.append(noise.norm(dim=1))
-        features.append(torch.cat([noise @ axes.T, noise[:, index]], dim=1))
-    norm, signed = torch.cat(norms).cpu().numpy(), torch.cat(features).cpu().numpy()
+        norms[part] = noise.norm(dim=1)
+        features[part] = torch.cat([noise @ axes.T, noise[:, index]], dim=1)
+    norm, signed = norms.cpu().numpy(), features.cpu().numpy()
     arrays = {
         "norm": norm,
         "layer_norm": norm[:, None],

@@ -204,7 +204,10 @@ def normality_test(
         if len(vectors) <= 5000
         else ("D'Agostino", stats.normaltest)
     )
-    pvalues = test(vectors, axis=0).pvalue
+    groups = np.array_split(
+        vectors.T, min(vectors.shape[1], 1 + vectors.size // 2**18)
+    )  # for the cache
+    pvalues = np.concatenate([test(np.ascontiguousarray(group), axis=1).pvalue for group in groups])
     rejected, corrected, _, _ = multipletests(pvalues, level, correction)
     notes = tuple(serial.note(block, "one value is used in each block"))
     return NormalityTest(
