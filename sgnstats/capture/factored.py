@@ -11,11 +11,11 @@ from sgnstats.capture.rows import batch_means, pieces, squared_norms
 def layer_squares(blocks: list[Block], means: list[Tensor], batches: Tensor) -> Tensor:
     """One layer's |U|² for each batch, given each block's mean gradient."""
     total = means[0].new_zeros(len(batches))
-    todo = list(zip(blocks, means, strict=True))
+    pending = list(zip(blocks, means, strict=True))
     # Products first: each takes along the bias that shares its left factor.
-    todo.sort(key=lambda item: isinstance(item[0], Product))
-    while todo:
-        block, mean = todo.pop()
+    pending.sort(key=lambda item: isinstance(item[0], Product))
+    while pending:
+        block, mean = pending.pop()
         if isinstance(block, Dense):
             total += _written_out(block, mean, batches)
             continue
@@ -23,8 +23,8 @@ def layer_squares(blocks: list[Block], means: list[Tensor], batches: Tensor) -> 
         if batches.shape[1] * (shape.left + shape.right) > shape.size:
             total += _formed(block, mean, batches, block.left.dtype)
             continue
-        shares = [isinstance(other, Dense) and other.values is block.left for other, _ in todo]
-        bias = todo.pop(shares.index(True)) if any(shares) else None
+        shares = [isinstance(other, Dense) and other.values is block.left for other, _ in pending]
+        bias = pending.pop(shares.index(True)) if any(shares) else None
         total += _from_kernels(block, mean, None if bias is None else bias[1], batches)
     return total
 

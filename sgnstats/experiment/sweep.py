@@ -68,10 +68,17 @@ def _sweep(
         else:
             tasks[name] = Task(name, settings, derived_seed(settings), content(data_file(settings)))
     (folder / "runs").mkdir(parents=True, exist_ok=True)
-    todo, console = list(tasks.values()), Console(stderr=True)
-    results = pools.on_dask(todo, scheduler) if scheduler and todo else pools.locally(todo, jobs)
+    pending, console = list(tasks.values()), Console(stderr=True)
+    results = (
+        pools.on_dask(pending, scheduler) if scheduler and pending else pools.locally(pending, jobs)
+    )
     for outcome in track(
-        results, "Runs", len(todo), console=console, transient=True, disable=not console.is_terminal
+        results,
+        "Runs",
+        len(pending),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
     ):
         _store(folder / "runs", tasks[outcome.name], outcome)
         outcomes["failed" if outcome.error else "finished"].append(outcome.name)

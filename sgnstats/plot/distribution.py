@@ -46,8 +46,14 @@ def qq(
     if log is None:
         stretch = max(expected[-1], observed[-1]) / np.median(abs(observed)).clip(1e-300)
         log = bool(min(expected[0], observed[0]) > 0 and stretch > 20)
-    ax.fill_between(expected, points.low, points.high, color=style.BAND, linewidth=0)
-    ax.plot(expected, expected, color="black", linewidth=0.6)
+    outer = np.geomspace(1, len(expected) / 2 + 1, 50).astype(
+        int
+    )  # the band bends only at its ends
+    some = np.union1d(outer - 1, len(expected) - outer)
+    ax.fill_between(
+        expected[some], points.low[some], points.high[some], color=style.BAND, linewidth=0
+    )
+    ax.plot(expected[[0, -1]], expected[[0, -1]], color="black", linewidth=0.6)
     ax.plot(expected, observed, "o", color=style.DATA, markersize=2, markeredgewidth=0)
     # The view follows the sample. A band for a heavy law would flatten it.
     if log:

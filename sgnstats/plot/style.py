@@ -107,5 +107,5 @@ def log_ticks(axis: Any, low: float, high: float) -> None:
         )
         axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     else:
-        axis.set_major_locator(ticker.LogLocator(numticks=5))
+        axis.set_major_locator(ticker.LogLocator(numticks=4))
     axis.set_minor_locator(ticker.NullLocator())

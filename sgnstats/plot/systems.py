@@ -109,7 +109,7 @@ def explanation(
         shown, places, node_size=130, node_color=fills, edgecolors=rims, linewidths=widths, ax=ax
     )
     for node, place in places.items():
-        ax.text(*place, style.literal(str(node)), ha="center", va="center", fontsize=7)
+        ax.text(place[0], place[1], style.literal(str(node)), ha="center", va="center", fontsize=7)
     ax.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2), aspect=1)
     ax.set_axis_off()
     return ax
