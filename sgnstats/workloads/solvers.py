@@ -64,7 +64,7 @@ def _examples(s: Settings, graphs: list[Data]) -> Examples:
 def _local_algorithm(settings: Settings, problem: Problem, rng: np.random.Generator) -> Workload:
     s = settings.filled(
         features="global",
-        loss="unsupervised",
+        loss="supervised",
         n_heads=4,
         width=32,
         depth=8,

@@ -31,7 +31,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "structure2vec": {"model": "structure2vec"},
     "VIN": {"model": "vin", "n_train": 1000},
     "S2V-DQN": {"model": "s2v-dqn", "width": 32},
-    "DAD, unsupervised": {"model": "dad", "n_train": 200, "width": 16},
+    "DAD, unsupervised": {"model": "dad", "n_train": 200, "width": 16, "loss": "unsupervised"},
     "DAD, supervised": {"model": "dad", "n_train": 200, "width": 16, "loss": "supervised"},
 }
 

@@ -18,7 +18,7 @@ from studies.common import GUIDE, Datasets, Figures, Results, each, panels, part
 from studies.learned_algorithms import trials
 
 SHOWN = [
-    "dad",
+    "dad, unsupervised",
     "dad, supervised",
     "s2v-dqn",
     "greedy",
@@ -34,7 +34,7 @@ def run(quick: bool) -> Results:
         each(
             trials.learned,
             quick,
-            solver=["dad", "s2v-dqn", "dad, supervised"],
+            solver=["dad, unsupervised", "s2v-dqn", "dad, supervised"],
             problem=list(PROBLEMS)[: 1 if quick else 3],
         ),
         each(trials.classical, quick, problem=PROBLEMS, size=trials.SIZES),
@@ -105,10 +105,10 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
     for (top, bottom), (problem, rows) in zip(
         axes.T, small.groupby("problem", sort=False), strict=True
     ):
-        _dots(rows[rows["part"] != "ablation"], ["dad, 1 try", *SHOWN], top)
+        _dots(rows[rows["part"] != "ablation"], ["dad, unsupervised, 1 try", *SHOWN], top)
         _dots(rows[rows["part"] == "ablation"], list(FEATURES), bottom)
         top.set_title(_title(problem, rows))
-    axes[1, 0].set_ylabel("Features of dad\n(short training, 1 try)")
+    axes[1, 0].set_ylabel("Features (unsupervised,\nshort training, 1 try)")
     shared_legend(figure)
     yield "learned_algorithms-ratios", figure
     figure, axes = panels(2, 3, 4.2)

@@ -71,12 +71,15 @@ def learned(quick: bool, problem: str, solver: str) -> Iterator[Row]:
         quick, model=model, data=problem, **({"loss": loss} if loss else {})
     )
     for size in SIZES:
-        for method, n_tries in [(solver, 8), *([("dad, 1 try", 1)] if solver == "dad" else [])]:
+        for method, n_tries in [
+            (solver, 8),
+            *([(f"{solver}, 1 try", 1)] if loss == "unsupervised" else []),
+        ]:
             yield from (
                 {**row, "training_seconds": seconds}
                 for row in _tested(method, partial(trained.solve, n_tries=n_tries), size, quick)
             )
-    if (solver, problem) == ("dad", "vertex-cover"):
+    if (loss, problem) == ("unsupervised", "vertex-cover"):
         graph = test_graphs("50 to 100", quick)[0]
         for node in list(graph)[: 2 if quick else 60]:
             by_node, by_feature = (
@@ -99,7 +102,13 @@ def learned(quick: bool, problem: str, solver: str) -> Iterator[Row]:
 
 def ablation(quick: bool, problem: str, features: str) -> Iterator[Row]:
     trained = _trained(
-        quick, model="dad", data=problem, features=features, n_steps=1500, n_train=500
+        quick,
+        model="dad",
+        data=problem,
+        features=features,
+        loss="unsupervised",
+        n_steps=1500,
+        n_train=500,
     )[0]
     yield from _tested(features, partial(trained.solve, n_tries=1), "50 to 100", quick)
 

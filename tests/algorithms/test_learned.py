@@ -36,9 +36,9 @@ SMALL = {
         {"model": "vin", "n_train": 20},
         {"model": "grid-cnn", "n_train": 20},
         {"model": "s2v-dqn", "data": "max-cut"},
-        {"model": "dad", "n_train": 12, "loss": "supervised"},
+        {"model": "dad", "n_train": 12},
         *(
-            {"model": "dad", "n_train": 12, "data": data}
+            {"model": "dad", "n_train": 12, "data": data, "loss": "unsupervised"}
             for data in ("vertex-cover", "dominating-set", "max-cut")
         ),
     ],
@@ -121,7 +121,7 @@ def test_value_iteration_equals_dijkstra_and_its_policy_succeeds(rng):
 
 @pytest.mark.parametrize(
     ("model", "data", "score"),
-    [("vin", "gridworld", "test_success"), ("dad", "dominating-set", "test_ratio")],
+    [("vin", "gridworld", "test_success"), ("dad", "vertex-cover", "test_ratio")],
 )
 def test_a_short_training_halves_the_distance_to_perfect(model, data, score):
     gaps, settings = (
