@@ -8,6 +8,7 @@ the features directly; any other use gets the copy after all.
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 import torch
@@ -68,6 +69,7 @@ class DeferredMessages:
         if (
             func is aten.new_zeros.default
             and _is_large_table(args[0])
+            and prod(args[1]) >= _WORTHWHILE
             and kwargs.keys() <= {"pin_memory"}
             and not kwargs.get("pin_memory")
         ):

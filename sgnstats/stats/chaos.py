@@ -1,5 +1,6 @@
 """``chaos_test``: are the entries of random small submatrices jointly independent?"""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from sgnstats.stats.samples import UnusableSample, as_array, monte_carlo_pvalue
 
 _MIN_SAMPLES, _MAX_SAMPLES = 8, 2000
 _BARELY = 0.5  # of the start's own spread
+_WRAPPERS = ("state_dict", "model_state_dict", "model")
 _MIN_CELL = 5  # entries with the same pair of labels
 
 
@@ -52,8 +54,8 @@ def chaos_test(
     Parameters
     ----------
     weights
-        A matrix, a stack (replica, row, column), a path of ``graphon.sgd``, a model, a state_dict,
-        or a list of models or state_dicts as replicas. A kernel (out, in, ...) of a state_dict is
+        A matrix, a stack (replica, row, column), a path of ``graphon.sgd``, a model, a state_dict
+        or checkpoint, or a list of those as replicas. A kernel (out, in, ...) of a state_dict is
         read as ``out`` rows.
     initial
         The same before training. Weights that barely left an i.i.d. start pass trivially, so the
@@ -77,6 +79,8 @@ def chaos_test(
     >>> chaos_test(g.normal(size=(200, 200)) + g.normal(size=(200, 1)), rng=0).pvalue
     0.001
     """
+    if isinstance(weights, str | os.PathLike) or isinstance(initial, str | os.PathLike):
+        raise ValueError("Pass a checkpoint's content, not its path: chaos_test(torch.load(path)).")
     if hasattr(weights, "data_vars"):
         from_start = (
             initial is None and weights["time"].values[0] == 0 and weights.sizes["time"] > 1
@@ -142,6 +146,10 @@ def _matrices(value: Any) -> dict[str, np.ndarray] | None:
     ]
     if not replicas or not all(isinstance(replica, Mapping) for replica in replicas):
         return None
+    # A training checkpoint holds the weights under one of these keys.
+    replicas = [
+        next((r[k] for k in _WRAPPERS if isinstance(r.get(k), Mapping)), r) for r in replicas
+    ]
     names = [
         n for n, v in replicas[0].items() if getattr(v, "ndim", 0) >= 2 and "float" in str(v.dtype)
     ]

@@ -195,3 +195,22 @@ def test_random_architectures(names, method, reduction, replace, size, seed):
         batch_size=size,
         rng=seed,
     )
+
+
+def test_large_activations_that_are_added_and_multiplied():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down, self.gain = (
+                nn.Linear(3, 4096),
+                nn.Linear(4096, 2),
+                nn.Parameter(torch.ones(1)),
+            )
+
+        def forward(self, x):
+            h = self.up(x)
+            return self.down(h.new_zeros(h.shape).add_(self.gain * h) + h * h.tanh())
+
+    data = torch.randn(400, 3), torch.randint(2, (400,))
+    for method in ("factored", "loop"):
+        check(Gated(), nn.CrossEntropyLoss(), data, method=method)

@@ -62,13 +62,19 @@ def test_weights_that_barely_moved_are_flagged_and_their_increments_tested():
     assert "increments=True" in result.notes[1]
     assert "1.weight is left out" in result.notes[0]
     assert sgn.chaos_test(model, initial=before, increments=True, rng=0).pvalue <= 0.01
-    assert sgn.chaos_test([model] * 2, rng=0).table.at["0.weight", "n_samples"] == 200
+    assert (
+        sgn.chaos_test([model, {"epoch": 3, "model": before}], rng=0).table.at[
+            "0.weight", "n_samples"
+        ]
+        == 200
+    )
 
 
 def test_bad_input(rng):
     for weights, options, cause in [
         (np.ones((99, 99)), {}, "constant"),
         (rng.random((9, 9)), {}, "Add replicas"),
+        ("last.pt", {}, "torch.load"),
         (rng.random(99), {}, "a matrix"),
         (rng.random((99, 99)), {"increments": True}, "initial="),
         (rng.random((99, 99)), {"labels": np.arange(99)}, "fewer labels"),
