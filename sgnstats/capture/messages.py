@@ -61,11 +61,11 @@ class DeferredMessages:
             messages = features.new_empty(len(source), features.shape[1])
             self.pending = weakref.ref(messages.untyped_storage()), features, source
             return messages
-        if func in _ENTRYWISE and _is_large_table(args[0], *inputs) and len(inputs) == 2:
-            # Fresh memory in small pages takes longer to touch than the arithmetic does.
-            return _ENTRYWISE[func](*args, **kwargs, out=large_empty(*args[0].shape, like=args[0]))
-        if func is aten.mul.Tensor and len(inputs) == 2 and _is_large_table(args[1], *inputs):
-            return aten.mul.out(*args, out=large_empty(*args[1].shape, like=args[1]))
+        if func in _ENTRYWISE and len(inputs) == 2:
+            table = max(inputs, key=Tensor.numel)
+            if _is_large_table(table, *inputs):
+                # Fresh memory in small pages takes longer to touch than the arithmetic does.
+                return _ENTRYWISE[func](*args, **kwargs, out=large_empty(*table.shape, like=table))
         if (
             func is aten.new_zeros.default
             and _is_large_table(args[0])

@@ -119,9 +119,7 @@ class NoiseRecorder:
                 f"No noise is recorded at step {step}. {error}", RuntimeWarning, stacklevel=3
             )
             return
-        if self._failed:
-            noise.attrs["failed_steps"] = ",".join(map(str, self._failed))
-        self._captures[step] = noise
+        self._captures[step] = self._with_failures(noise)
         if ranks.rank() > 0:
             return
         if self._folder is not None:
@@ -136,9 +134,12 @@ class NoiseRecorder:
         """What has been measured, with a leading ``step`` dimension."""
         if not self._captures:
             raise ValueError("Nothing has been recorded. Call step() in the training loop.")
-        noise = stack_steps(dict(sorted(self._captures.items())))
-        failed = {"failed_steps": ",".join(map(str, self._failed))} if self._failed else {}
-        return noise.assign_attrs(failed)
+        return self._with_failures(stack_steps(dict(sorted(self._captures.items()))))
+
+    def _with_failures(self, noise: xr.Dataset) -> xr.Dataset:
+        if self._failed:
+            noise.attrs["failed_steps"] = ",".join(map(str, self._failed))
+        return noise
 
 
 def scalars(noise: xr.Dataset) -> dict[str, float]:

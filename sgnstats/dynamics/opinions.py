@@ -136,6 +136,37 @@ def _shares(start: ArrayLike, length: int) -> np.ndarray:
     return shares
 
 
+def _on_counts(
+    rule: Rule | str,
+    n: int,
+    weights: np.ndarray,
+    start: ArrayLike,
+    n_paths: int,
+    n_steps: int | None,
+    until: tuple[float, float],
+    save: Save,
+    rng: Rng,
+) -> xr.Dataset:
+    """Equal groups, which weigh each other by the rows of ``weights``."""
+    seed, size = as_seed(rng), n // len(weights)
+    first = np.round(size * _shares(start, len(weights))).astype(np.int64)
+    ones = np.tile(first, (count("n_paths", n_paths), 1))
+    generator = np.random.default_rng(seed)
+    return _run(
+        _advance_counts,
+        (),
+        (size, weights),
+        ones,
+        n,
+        rule,
+        n_steps,
+        until,
+        save,
+        generator,
+        seed=seed,
+    )
+
+
 def complete_graph(
     rule: Rule | str,
     n: int,
@@ -165,20 +196,8 @@ def complete_graph(
     xarray.Dataset
         As :func:`reinforced_walk` gives; the state is the share of opinion 1.
     """
-    seed, n = as_seed(rng), count("n", n, 2)
-    ones = np.tile(np.round(n * _shares(start, 1)).astype(np.int64), (count("n_paths", n_paths), 1))
-    return _run(
-        _advance_counts,
-        (),
-        (n, np.ones((1, 1))),
-        ones,
-        n,
-        rule,
-        n_steps,
-        until,
-        save,
-        np.random.default_rng(seed),
-        seed=seed,
+    return _on_counts(
+        rule, count("n", n, 2), np.ones((1, 1)), start, n_paths, n_steps, until, save, rng
     )
 
 
@@ -199,26 +218,10 @@ def two_communities(
     ``start`` and the state are the two communities' shares of opinion 1. The rest is as in
     :func:`complete_graph`.
     """
-    seed = as_seed(rng)
     if count("n", n, 2) % 2:
         raise ValueError(f"n must be even, for two equal communities; got {n}.")
-    ones = np.tile(
-        np.round(n // 2 * _shares(start, 2)).astype(np.int64), (count("n_paths", n_paths), 1)
-    )
-    return _run(
-        _advance_counts,
-        (),
-        (n // 2, mixing(delta)),
-        ones,
-        n,
-        rule,
-        n_steps,
-        until,
-        save,
-        np.random.default_rng(seed),
-        seed=seed,
-        delta=delta,
-    )
+    result = _on_counts(rule, n, mixing(delta), start, n_paths, n_steps, until, save, rng)
+    return result.assign_attrs(delta=delta)
 
 
 def _listening(graph: Any) -> sparse.csr_array:

@@ -11,6 +11,7 @@ from sgnstats.experiment.identity import digest_of
 from sgnstats.experiment.sweep import sweep_table
 from sgnstats.plot import figures, save_figure
 from sgnstats.report.page import write_page
+from sgnstats.stats.fitting import FOR_RUNS
 from sgnstats.store.atomic import write_text
 from sgnstats.store.netcdf import load
 
@@ -88,7 +89,7 @@ def _bring_up_to_date(source: Path, venue: str) -> None:
     ):
         return
     noise, seed = load(source), same.get("seed", 0)
-    analysis = analyze(noise, families=figures.FAMILIES, rng=seed)
+    analysis = analyze(noise, families=FOR_RUNS, rng=seed)
     write_record(
         analysis,
         stem,

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from sgnstats._version import __version__
 from sgnstats.workloads.settings import Settings
+
+Digest = Callable[[Path], str]
 
 
 def digest_of(path: Path) -> str:
@@ -18,20 +21,22 @@ def data_file(settings: Settings) -> Path | None:
     return Path(settings.data).expanduser() if settings.data.lower().endswith(".npz") else None
 
 
-def _identity(settings: Settings, *extra: str) -> str:
+def _identity(settings: Settings, digest: Digest, *extra: str) -> str:
     """Of the settings that were given. A user's data counts by its content, wherever it lies."""
     values = settings.model_dump(exclude_defaults=True, exclude={"device"})
     path = data_file(settings)
-    values["data"] = digest_of(path) if path else settings.data.lower()
+    values["data"] = digest(path) if path else settings.data.lower()
     return hashlib.sha256(json.dumps([values, *extra], sort_keys=True).encode()).hexdigest()
 
 
-def run_name(settings: Settings) -> str:
+def run_name(settings: Settings, digest: Digest = digest_of) -> str:
     """Other settings or other data give another name, so a used folder loses nothing."""
     data = re.sub(r"[^\w-]+", "-", Path(settings.data).stem.lower())[:40]
-    return f"{settings.model}-{data}-{_identity(settings, settings.device, __version__)[:10]}"
+    return (
+        f"{settings.model}-{data}-{_identity(settings, digest, settings.device, __version__)[:10]}"
+    )
 
 
-def derived_seed(settings: Settings) -> int:
+def derived_seed(settings: Settings, digest: Digest) -> int:
     """The same for a run whatever else the grid holds, and unrelated between runs."""
-    return int(_identity(settings)[:12], 16)
+    return int(_identity(settings, digest)[:12], 16)

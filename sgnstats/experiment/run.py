@@ -8,7 +8,7 @@ import xarray as xr
 from sgnstats.analysis import Analysis, analyze
 from sgnstats.experiment.folder import write_record
 from sgnstats.experiment.identity import digest_of, run_name
-from sgnstats.plot import figures
+from sgnstats.stats.fitting import FOR_RUNS
 from sgnstats.store.netcdf import load, save
 from sgnstats.workloads.settings import Settings
 
@@ -40,7 +40,7 @@ def run(settings: Settings, folder: Path, *, venue: str = "icml", progress: bool
         folder.mkdir(parents=True, exist_ok=True)  # fail before the training, not after it
         save(noise_of(settings, progress=progress), path)
     noise = load(path)
-    analysis = analyze(noise, families=figures.FAMILIES, rng=settings.seed)
+    analysis = analyze(noise, families=FOR_RUNS, rng=settings.seed)
     model = _TITLES.get(settings.model, settings.model.upper().replace("-LEE", " (Lee et al.)"))
     title = f"{model} on {noise.attrs['data']}, batches of {noise.attrs['batch_size']}"
     files = write_record(

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sgnstats.experiment.run import Run
-from sgnstats.plot.figures import FAMILIES
+from sgnstats.stats.fitting import FOR_RUNS
 
 _MOST_COLUMNS = 4  # steps that fit 80 characters
 
@@ -54,7 +54,7 @@ def summary(run: Run) -> Table:
         (f"{v:.3g}" for v in noise["norm"].sel(step=steps).median("draw").values),
     )
     table.add_section()
-    for family in FAMILIES:
+    for family in FOR_RUNS:
         label = {"chi2": "chi² (norm)", "chi": "chi² (square)"}.get(family, family)
         add(
             f"p, {label}",

@@ -12,10 +12,10 @@ from joblib import cpu_count
 from rich.console import Console
 from rich.progress import track
 
-from sgnstats._checks import choice, count
+from sgnstats._checks import count
 from sgnstats.experiment import pools
 from sgnstats.experiment.config import grid, read_settings
-from sgnstats.experiment.identity import data_file, derived_seed, run_name
+from sgnstats.experiment.identity import data_file, derived_seed, digest_of, run_name
 from sgnstats.experiment.task import Outcome, Task
 from sgnstats.store.atomic import write_text
 from sgnstats.store.export import write_csv
@@ -40,8 +40,6 @@ def sweep(
     table, and is tried again next time. Each run has one thread and a seed derived from its
     settings, so ``jobs`` (by default one per core) and a Dask ``scheduler`` change no result.
     """
-    for key in settings:
-        choice("setting", key, Settings.model_fields)
     return _sweep(grid(settings), Path(folder), jobs, scheduler)[0]
 
 
@@ -60,13 +58,16 @@ def _sweep(
         raise ValueError("Give jobs or a scheduler, not both: a cluster's workers are its jobs.")
     jobs = cpu_count(only_physical_cores=False) if jobs is None else count("jobs", jobs)
     content, tasks = cache(lambda path: path and path.read_bytes()), {}
+    digest = cache(digest_of)  # a data file is hashed once, however many runs use it
     outcomes: dict[str, list[str]] = {"finished": [], "skipped": [], "failed": []}
     for settings in runs:
-        path = folder / "runs" / f"{(name := run_name(settings))}.json"
+        path = folder / "runs" / f"{(name := run_name(settings, digest))}.json"
         if path.exists() and path.with_suffix(".nc").exists() and not _read(path)["error"]:
             outcomes["skipped"].append(name)
         else:
-            tasks[name] = Task(name, settings, derived_seed(settings), content(data_file(settings)))
+            tasks[name] = Task(
+                name, settings, derived_seed(settings, digest), content(data_file(settings))
+            )
     (folder / "runs").mkdir(parents=True, exist_ok=True)
     pending, console = list(tasks.values()), Console(stderr=True)
     results = (

@@ -14,10 +14,10 @@ import numpy as np
 import xarray as xr
 
 from sgnstats._version import __version__
+from sgnstats.stats.fitting import FOR_RUNS
 from sgnstats.workloads.settings import Settings
 
 _ONE_AT_A_TIME = threading.Lock()  # torch's generator and thread count belong to the process
-_FAMILIES = ("normal", "lognormal", "pareto", "chi2", "chi")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def summary_rows(noise: xr.Dataset, seed: int) -> list[dict[str, Any]]:
 
     rows = []
     for step, stage in analyze(
-        noise.drop_vars("layer_norm"), families=_FAMILIES, rng=seed
+        noise.drop_vars("layer_norm"), families=FOR_RUNS, rng=seed
     ).stages.items():
         at, tail = noise.sel(step=step), stage.tail
         rows.append(
@@ -106,10 +106,10 @@ def summary_rows(noise: xr.Dataset, seed: int) -> list[dict[str, Any]]:
                     )
                 ),
                 "best_fit": stage.fits.index[0],
-                **{f"p_{family}": float(stage.fits.at[family, "pvalue"]) for family in _FAMILIES},
+                **{f"p_{family}": float(stage.fits.at[family, "pvalue"]) for family in FOR_RUNS},
                 **{
                     f"qq_{family}": float(stage.fits.at[family, "qq_correlation"])
-                    for family in _FAMILIES
+                    for family in FOR_RUNS
                 },
                 "p_gaussian": stage.gaussian.pvalue if stage.gaussian else np.nan,
             }

@@ -14,6 +14,11 @@ from sgnstats.capture.state import resolve_device
 MAX_VERTICES = 20_000
 
 
+def require_size(n: int, name: str) -> None:
+    if n > MAX_VERTICES:
+        raise ValueError(f"{name} has {n:,} vertices, past the limit of {MAX_VERTICES:,}.")
+
+
 def as_kernel(value: Any, name: str = "W", device: str | torch.device | None = None) -> Tensor:
     """A finite symmetric matrix, or a stack of them. float32 stays; all else becomes float64."""
     if isinstance(value, nx.Graph):
@@ -25,10 +30,7 @@ def as_kernel(value: Any, name: str = "W", device: str | torch.device | None = N
         raise ValueError(
             f"{name} must be a square matrix or a stack of them, got shape {tuple(value.shape)}."
         )
-    if value.shape[-1] > MAX_VERTICES:
-        raise ValueError(
-            f"{name} has {value.shape[-1]:,} vertices, past the limit of {MAX_VERTICES:,}."
-        )
+    require_size(value.shape[-1], name)
     value = value if value.dtype == torch.float32 else value.double()
     low, high = (float(end) for end in value.detach().aminmax())
     if not np.isfinite([low, high]).all():
@@ -48,17 +50,13 @@ def replicated(matrix: Tensor, n_replicas: int | None) -> tuple[Tensor, tuple[st
         )
     if n_replicas is not None:
         matrix = matrix.expand(count("n_replicas", n_replicas), -1, -1)
-    return matrix.detach().clone(memory_format=torch.contiguous_format), (
-        "time",
-        "replica",
-        "row",
-        "column",
-    ) if matrix.ndim == 3 else ("time", "row", "column")
+    dims = ("time", "replica", "row", "column") if matrix.ndim == 3 else ("time", "row", "column")
+    return matrix.detach().clone(memory_format=torch.contiguous_format), dims
 
 
-def mirrored(matrix: Tensor, diagonal: bool = True) -> Tensor:
+def mirrored(matrix: Tensor) -> Tensor:
     """The upper triangle and its reflection. ``matrix`` is overwritten."""
-    return matrix.triu_(0 if diagonal else 1).add_(matrix.triu(1).mT)
+    return matrix.triu_().add_(matrix.triu(1).mT)
 
 
 def discretise(graphon: Callable[[np.ndarray, np.ndarray], Any], n: int) -> np.ndarray:
@@ -68,8 +66,7 @@ def discretise(graphon: Callable[[np.ndarray, np.ndarray], Any], n: int) -> np.n
 
 
 def _at(graphon: Any, labels: np.ndarray) -> np.ndarray:
-    if len(labels) > MAX_VERTICES:
-        raise ValueError(f"{len(labels):,} vertices are past the limit of {MAX_VERTICES:,}.")
+    require_size(len(labels), "The graphon")
     if callable(graphon):
         return as_kernel(
             np.broadcast_to(graphon(labels[:, None], labels), (len(labels),) * 2), "The graphon"

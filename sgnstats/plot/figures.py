@@ -11,16 +11,16 @@ from matplotlib.figure import Figure
 
 from sgnstats.analysis import Analysis, analyze
 from sgnstats.plot import distribution, style, tail
+from sgnstats.stats.fitting import FOR_RUNS
 from sgnstats.stats.qq import qq_points
 from sgnstats.stats.samples import UnusableSample
 
-FAMILIES = ("normal", "lognormal", "pareto", "chi2", "chi")
 _MOST_ROWS = 6
 _LENGTHS = ("theoretical", "observed", "low", "high")
 
 
 def qq_grid(
-    noise: Any, families: Sequence[str] = FAMILIES, *, title: str = "", venue: str = "icml"
+    noise: Any, families: Sequence[str] = FOR_RUNS, *, title: str = "", venue: str = "icml"
 ) -> Figure:
     """QQ plots of the noise norm: a row per stage, a column per family and the Gaussian baseline.
 

@@ -27,6 +27,7 @@ FAMILIES: dict[str, Family] = {
     "stable": signed_families.Stable(),
 }
 FOR_MAGNITUDES = ("normal", "lognormal", "pareto", "chi2", "chi", "exponential", "weibull")
+FOR_RUNS = ("normal", "lognormal", "pareto", "chi2", "chi")  # in their tables and QQ grids
 FOR_SIGNED = ("normal", "t", "laplace", "stable")
 _MIN_VALUES = 10
 

@@ -7,7 +7,7 @@ import xarray as xr
 
 from sgnstats import graphon
 from sgnstats._checks import choice
-from sgnstats.graphon.kernels import MAX_VERTICES, mirrored
+from sgnstats.graphon.kernels import mirrored, require_size
 from sgnstats.store.schema import stack_steps
 from sgnstats.workloads.settings import Settings
 
@@ -18,8 +18,7 @@ def mantel_objective() -> graphon.Objective:
 
 
 def uniform_start(n: int, rng: np.random.Generator) -> np.ndarray:
-    if n > MAX_VERTICES:
-        raise ValueError(f"{n:,} vertices are past the limit of {MAX_VERTICES:,}.")
+    require_size(n, "The start")
     return mirrored(torch.from_numpy(rng.random((n, n)))).numpy()
 
 

@@ -12,6 +12,7 @@ from scipy import stats
 import sgnstats as sgn
 from sgnstats.plot.facets import shared_legend
 from sgnstats.plot.style import COLOURS
+from sgnstats.stats.fitting import FOR_RUNS
 from sgnstats.store.schema import stack_steps
 from sgnstats.workloads.datasets import node_labels
 from sgnstats.workloads.settings import Settings
@@ -35,7 +36,6 @@ from studies.common import (
 )
 from studies.gnn_noise.graphs import variant
 
-FAMILIES = ("normal", "lognormal", "pareto", "chi2", "chi")
 MODELS = {"gcn": "GCN", "gin": "GIN", "gcn-lee": "GCN (Lee et al.)", "gin-lee": "GIN (Lee et al.)"}
 GRAPHS = ["original", "rewired 0.5", "rewired 5", "even 0.8", "even 0.2", "hubs 0.8", "hubs 0.2"]
 
@@ -67,7 +67,7 @@ def fits(quick: bool, model: str, seed: int) -> list[Row]:
                     "batch_size": size,
                     **scores,
                     "effective_rank": noise["effective_rank"].item(),
-                    **fit_row(noise["norm"], FAMILIES, quick),
+                    **fit_row(noise["norm"], FOR_RUNS, quick),
                     "p_gaussian": baseline.pvalue,
                     "ad_chi2_if_gaussian": sgn.fit(gaussian, "chi2", n_resamples=0).ad,
                     **tail_row(noise["norm"]),
@@ -134,7 +134,7 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
         title = f"{MODELS[model]} on Cora, batches of 16"
         yield (
             f"gnn_noise-{model}",
-            sgn.plot.qq_grid(sgn.analyze(noise, families=FAMILIES), title=title, venue=venue),
+            sgn.plot.qq_grid(sgn.analyze(noise, families=FOR_RUNS), title=title, venue=venue),
         )
     rows = part(table, "fits").replace({"model": MODELS})
     figure, axes = panels(
