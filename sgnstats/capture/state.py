@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 _GENERATORS = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+_TORCH_ONLY = ContextVar("torch_only", default=False)
 _SMALL = 1 << 20  # entries; a larger plain attribute is data
 
 
@@ -52,10 +54,28 @@ class RandomState:
         return not (
             torch.equal(self.host, now.host)
             and (self.accelerator is None or torch.equal(self.accelerator, now.accelerator))
-            and self.numpy[2:] == now.numpy[2:]
+            and (_TORCH_ONLY.get() or self._same_outside_torch(now))
+        )
+
+    def _same_outside_torch(self, now: "RandomState") -> bool:
+        return (
+            self.numpy[2:] == now.numpy[2:]
             and np.array_equal(self.numpy[1], now.numpy[1])
             and self.python == now.python
         )
+
+
+@contextmanager
+def draws_from_torch_only() -> Iterator[None]:
+    """Vouch that the model and data use neither numpy's nor Python's global generator.
+
+    Other threads, such as a Dask worker's, advance those, which would pass for a random model.
+    """
+    token = _TORCH_ONLY.set(True)
+    try:
+        yield
+    finally:
+        _TORCH_ONLY.reset(token)
 
 
 def seed_globals(device: torch.device, *key: int) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from sgnstats.capture import capture_noise
 from sgnstats.capture.batches import draw_batches
 from sgnstats.capture.sources import Source, as_source
-from sgnstats.capture.state import RandomState, resolve_device, seed_globals
+from sgnstats.capture.state import RandomState, draws_from_torch_only, resolve_device, seed_globals
 from sgnstats.store.schema import stack_steps
 from sgnstats.workloads.catalogue import build
 from sgnstats.workloads.examples import Examples
@@ -146,6 +146,7 @@ def evaluate(workload: Workload) -> dict[str, float]:
     return found
 
 
+@draws_from_torch_only()
 def measure(workload: Workload, **options: Any) -> xr.Dataset:
     """Capture the noise as the settings say, or as ``options`` for ``capture_noise`` do."""
     s, train = workload.settings, workload.examples.train

@@ -1,4 +1,5 @@
 import json
+import random
 
 import numpy as np
 import pytest
@@ -95,3 +96,11 @@ def test_the_variants_follow_their_formulas():
 def test_bad_settings(settings, cause):
     with pytest.raises(ValueError, match=cause):
         sgn.train(progress=False, **{**QUICK, **settings})
+
+
+def test_a_draw_by_another_thread_is_not_taken_for_a_random_model():
+    """The hook stands in for a thread that advances Python's generator during a forward pass."""
+    usual = sgn.train("mlp", width=8, n_train=100, **QUICK)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: random.random() and None):
+        disturbed = sgn.train("mlp", width=8, n_train=100, **QUICK)
+    assert disturbed.identical(usual)
