@@ -19,9 +19,9 @@ from scipy import signal, special
 
 import sgnstats as sgn
 from benchmarks.timing import header, row
-from sgnstats.stats import stable_law
-from sgnstats.stats.qq import qq_points
-from sgnstats.stats.verdict import judge
+from sgnstats.stats.fits.qq import qq_points
+from sgnstats.stats.stable import stable_law
+from sgnstats.stats.tails.verdict import judge
 from sgnstats.store.schema import noise_dataset
 
 Rng = np.random.Generator

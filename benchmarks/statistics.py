@@ -18,7 +18,7 @@ from scipy import stats
 
 import sgnstats as sgn
 from benchmarks.timing import best_of, header, isolated, row, run_sections
-from sgnstats.stats import stable_law
+from sgnstats.stats.stable import stable_law
 
 RNG = np.random.default_rng(0)
 COLUMNS = ("Job", "sgnstats (s)", "Peer (s)", "Ratio")

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from sgnstats._checks import Rng, as_seed
-from sgnstats.stats.fitting import compare_fits, is_signed
-from sgnstats.stats.gaussian import (
+from sgnstats.stats.fits.fitting import compare_fits, is_signed
+from sgnstats.stats.gaussian.baseline import (
     GaussianBaseline,
     NormalityTest,
     gaussian_baseline,
@@ -22,9 +22,9 @@ from sgnstats.stats.gaussian import (
 )
 from sgnstats.stats.results import Result, brief
 from sgnstats.stats.samples import UnusableSample, as_array, as_sample
-from sgnstats.stats.stable import StableIndex, stable_index
-from sgnstats.stats.tails import TailIndex, tail_index
-from sgnstats.stats.verdict import Verdict, judge
+from sgnstats.stats.stable.index import StableIndex, stable_index
+from sgnstats.stats.tails.index import TailIndex, tail_index
+from sgnstats.stats.tails.verdict import Verdict, judge
 
 T = TypeVar("T")
 _STAGES = ("step", "batch_size")  # the dimensions that may stand before "draw"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sgnstats as sgn
-from sgnstats.stats.verdict import judge
+from sgnstats.stats.tails.verdict import judge
 from sgnstats.store.schema import noise_dataset, stack_steps
 
 

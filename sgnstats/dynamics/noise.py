@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sgnstats._checks import positive
-from sgnstats.stats import stable_law
 from sgnstats.stats.samples import as_array
+from sgnstats.stats.stable import stable_law
 
 Noise = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 

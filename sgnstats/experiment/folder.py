@@ -11,7 +11,7 @@ from sgnstats.experiment.identity import digest_of
 from sgnstats.experiment.sweep import sweep_table
 from sgnstats.plot import figures, save_figure
 from sgnstats.report.page import write_page
-from sgnstats.stats.fitting import FOR_RUNS
+from sgnstats.stats.fits.fitting import FOR_RUNS
 from sgnstats.store.atomic import write_text
 from sgnstats.store.netcdf import load
 from sgnstats.store.steps import failure_files, step_files

@@ -8,7 +8,7 @@ import xarray as xr
 from sgnstats.analysis import Analysis, analyze
 from sgnstats.experiment.folder import write_record
 from sgnstats.experiment.identity import digest_of, run_name
-from sgnstats.stats.fitting import FOR_RUNS
+from sgnstats.stats.fits.fitting import FOR_RUNS
 from sgnstats.store.netcdf import load, save
 from sgnstats.store.noise_file import is_whole
 from sgnstats.workloads.settings import Settings

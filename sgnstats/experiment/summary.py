@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sgnstats.experiment.run import Run
-from sgnstats.stats.fitting import FOR_RUNS
+from sgnstats.stats.fits.fitting import FOR_RUNS
 
 _MOST_COLUMNS = 4  # steps that fit 80 characters
 

@@ -14,7 +14,7 @@ import numpy as np
 import xarray as xr
 
 from sgnstats._version import __version__
-from sgnstats.stats.fitting import FOR_RUNS
+from sgnstats.stats.fits.fitting import FOR_RUNS
 from sgnstats.workloads.settings import Settings
 
 _ONE_AT_A_TIME = threading.Lock()  # torch's generator and thread count belong to the process

@@ -10,10 +10,10 @@ from matplotlib.ticker import MaxNLocator
 
 from sgnstats._checks import Rng
 from sgnstats.plot import style
-from sgnstats.stats.curves import fitted_density
-from sgnstats.stats.fitting import family_name, values_for
-from sgnstats.stats.gaussian import gaussian_baseline
-from sgnstats.stats.qq import QQ, qq_points
+from sgnstats.stats.fits.fitting import family_name, values_for
+from sgnstats.stats.fits.qq import QQ, qq_points
+from sgnstats.stats.gaussian.baseline import gaussian_baseline
+from sgnstats.stats.tails.curves import fitted_density
 
 
 def qq(

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from sgnstats.analysis import Analysis, analyze
 from sgnstats.plot import distribution, style, tail
-from sgnstats.stats.fitting import FOR_RUNS
-from sgnstats.stats.qq import qq_points
+from sgnstats.stats.fits.fitting import FOR_RUNS
+from sgnstats.stats.fits.qq import qq_points
 from sgnstats.stats.samples import UnusableSample
 
 _MOST_ROWS = 6

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from sgnstats.plot import style
-from sgnstats.stats import curves
-from sgnstats.stats.fitting import family_name
-from sgnstats.stats.tails import TailIndex
+from sgnstats.stats.fits.fitting import family_name
+from sgnstats.stats.tails import curves
+from sgnstats.stats.tails.index import TailIndex
 
 
 def survival(

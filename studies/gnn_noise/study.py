@@ -12,7 +12,7 @@ from scipy import stats
 import sgnstats as sgn
 from sgnstats.plot.facets import shared_legend
 from sgnstats.plot.style import COLOURS
-from sgnstats.stats.fitting import FOR_RUNS
+from sgnstats.stats.fits.fitting import FOR_RUNS
 from sgnstats.store.schema import stack_steps
 from sgnstats.workloads.datasets import node_labels
 from sgnstats.workloads.settings import Settings

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import sgnstats as sgn
-from sgnstats.stats.chaos import _submatrices
+from sgnstats.stats.independence.chaos import _submatrices
 
 
 def rate(draw, times, rng, **options):

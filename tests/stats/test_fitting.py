@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import sgnstats as sgn
-from sgnstats.stats.qq import qq_points
+from sgnstats.stats.fits.qq import qq_points
 
 # family: (a law of the family, what scipy must hold fixed)
 LAWS = {

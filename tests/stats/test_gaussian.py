@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import sgnstats as sgn
-from sgnstats.stats.chi_square_sum import GaussianNorm
+from sgnstats.stats.gaussian.chi_square_sum import GaussianNorm
 from sgnstats.store.schema import noise_dataset
 
 

@@ -4,8 +4,8 @@ import pytest
 from scipy.spatial.distance import cdist, pdist
 
 import sgnstats as sgn
-from sgnstats.stats import joint
-from sgnstats.stats.independence import METHODS
+from sgnstats.stats.independence import joint
+from sgnstats.stats.independence.joint_test import METHODS
 
 
 def dhsic(variables):

@@ -3,7 +3,7 @@ import pytest
 from scipy import special, stats
 
 import sgnstats as sgn
-from sgnstats.stats import stable_law
+from sgnstats.stats.stable import stable_law
 from sgnstats.store.schema import noise_dataset
 
 SHAPES = [

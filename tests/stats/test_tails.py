@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy import optimize, special, stats
 
 import sgnstats as sgn
-from sgnstats.stats import curves
-from sgnstats.stats.tails import METHODS
+from sgnstats.stats.tails import curves
+from sgnstats.stats.tails.index import METHODS
 
 
 @pytest.fixture

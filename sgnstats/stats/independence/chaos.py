@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sgnstats._checks import Rng, as_seed, choice, count
-from sgnstats.stats.independence import permuted_statistics
+from sgnstats.stats.independence.joint_test import permuted_statistics
 from sgnstats.stats.results import Result
 from sgnstats.stats.samples import UnusableSample, as_array, monte_carlo_pvalue
 

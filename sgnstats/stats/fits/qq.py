@@ -8,9 +8,9 @@ from scipy import special
 
 from sgnstats._checks import Rng, as_seed, count
 from sgnstats.stats import serial
-from sgnstats.stats.family import Family, Tails
-from sgnstats.stats.fitting import FAMILIES, family_name, values_for
-from sgnstats.stats.goodness import refitted_tails
+from sgnstats.stats.fits.family import Family, Tails
+from sgnstats.stats.fits.fitting import FAMILIES, family_name, values_for
+from sgnstats.stats.fits.goodness import refitted_tails
 from sgnstats.stats.samples import critical_value, thinned_ranks
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sgnstats.stats.estimators import gpd, hill
 from sgnstats.stats.samples import UnusableSample, as_sample
-from sgnstats.stats.tails import Tail, reciprocal
+from sgnstats.stats.tails.estimators import gpd, hill
+from sgnstats.stats.tails.tail import Tail, reciprocal
 
 MIN_VALUES = 100
 _OUTLIER = 1e-3  # how unlikely the maximum may be under an index of 2

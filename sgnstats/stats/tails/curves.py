@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from sgnstats.stats import serial
-from sgnstats.stats.estimators import hill_interval
-from sgnstats.stats.fitting import FAMILIES, values_for
+from sgnstats.stats.fits.fitting import FAMILIES, values_for
 from sgnstats.stats.samples import as_sample, critical_value, magnitudes, thinned_ranks
-from sgnstats.stats.tails import Tail
+from sgnstats.stats.tails.estimators import hill_interval
+from sgnstats.stats.tails.tail import Tail
 
 
 @dataclass(frozen=True)

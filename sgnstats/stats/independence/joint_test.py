@@ -10,8 +10,8 @@ from scipy import special
 
 from sgnstats._checks import Rng, as_seed, choice, count
 from sgnstats.stats import serial
-from sgnstats.stats.joint import Joint
-from sgnstats.stats.kernels import Variable
+from sgnstats.stats.independence.joint import Joint
+from sgnstats.stats.independence.kernels import Variable
 from sgnstats.stats.results import Result
 from sgnstats.stats.samples import as_array, monte_carlo_pvalue
 

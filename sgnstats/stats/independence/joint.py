@@ -9,7 +9,7 @@ from functools import reduce
 import numba
 import numpy as np
 
-from sgnstats.stats.kernels import Variable
+from sgnstats.stats.independence.kernels import Variable
 
 _DENSE_BYTES = 6e8
 _ALWAYS_DENSE = 3000  # rows

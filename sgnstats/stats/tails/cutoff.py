@@ -12,7 +12,7 @@ import numpy as np
 
 from sgnstats.stats.samples import UnusableSample
 from sgnstats.stats.serial import BlockResampler
-from sgnstats.stats.threshold import MIN_TAIL
+from sgnstats.stats.tails.threshold import MIN_TAIL
 
 
 def gaps(logs: np.ndarray, exponent: float) -> np.ndarray:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
-from sgnstats.stats import stable_law
-from sgnstats.stats.family import Family, Parameters, Tails, masked, mean, scalars, tails_from
+from sgnstats.stats.fits.family import Family, Parameters, Tails, masked, mean, scalars, tails_from
 from sgnstats.stats.samples import UnusableSample
-from sgnstats.stats.stable_fit import MIN_ALPHA, regress
+from sgnstats.stats.stable import stable_law
+from sgnstats.stats.stable.regression import MIN_ALPHA, regress
 
 
 class Normal(Family):

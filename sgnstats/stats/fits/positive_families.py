@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
-from sgnstats.stats.family import Family, Parameters, Tails, masked, mean, scalars, tails_from
-from sgnstats.stats.signed_families import Normal
+from sgnstats.stats.fits.family import Family, Parameters, Tails, masked, mean, scalars, tails_from
+from sgnstats.stats.fits.signed_families import Normal
 
 
 def _from_hazard(hazard: np.ndarray) -> Tails:

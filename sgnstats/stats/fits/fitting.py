@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from sgnstats._checks import Rng, as_seed, choice, count
-from sgnstats.stats import goodness, positive_families, serial, signed_families
-from sgnstats.stats.family import Family, scalars
+from sgnstats.stats import serial
+from sgnstats.stats.fits import goodness, positive_families, signed_families
+from sgnstats.stats.fits.family import Family, scalars
 from sgnstats.stats.results import Result, brief
 from sgnstats.stats.samples import UnusableSample, as_sample, magnitudes, monte_carlo_pvalue
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sgnstats.stats.family import Family, Parameters, Tails
+from sgnstats.stats.fits.family import Family, Parameters, Tails
 from sgnstats.stats.samples import thinned_ranks
 from sgnstats.stats.serial import BlockResampler
 

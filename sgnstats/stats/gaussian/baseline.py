@@ -7,9 +7,10 @@ import numpy as np
 from scipy import linalg, stats
 
 from sgnstats._checks import Rng, as_seed, count
-from sgnstats.stats import goodness, serial
-from sgnstats.stats.chi_square_sum import GaussianNorm
-from sgnstats.stats.qq import QQ, band
+from sgnstats.stats import serial
+from sgnstats.stats.fits import goodness
+from sgnstats.stats.fits.qq import QQ, band
+from sgnstats.stats.gaussian.chi_square_sum import GaussianNorm
 from sgnstats.stats.results import Result
 from sgnstats.stats.samples import (
     MIN_VALUES,

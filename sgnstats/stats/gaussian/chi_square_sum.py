@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 from scipy.interpolate import CubicSpline
 
-from sgnstats.stats.family import Family, Parameters, Tails
+from sgnstats.stats.fits.family import Family, Parameters, Tails
 
 _NODES = np.arange(0.125, 14, 0.25)  # along the contour, in units of its width
 _EXACT, _GROUPS = 24, 24  # the largest eigenvalues stand alone; the rest are grouped

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sgnstats.stats.samples import UnusableSample
-from sgnstats.stats.stable_law import MAX_SKEW
+from sgnstats.stats.stable.stable_law import MAX_SKEW
 
 MIN_ALPHA = 0.3
 _LEVELS = np.linspace(0.1, 1.2, 8)  # of the scaled argument

@@ -18,8 +18,8 @@ from sgnstats.stats.samples import (
     critical_value,
     share,
 )
-from sgnstats.stats.stable_fit import MIN_ALPHA, regress
-from sgnstats.stats.stable_law import MAX_SKEW, StableLaw
+from sgnstats.stats.stable.regression import MIN_ALPHA, regress
+from sgnstats.stats.stable.stable_law import MAX_SKEW, StableLaw
 
 METHODS = ("regression", "mcculloch", "mohammadi", "pooled")
 _QUANTILES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])

@@ -1,0 +1,1 @@
+"""Families of laws, their fits, and tests of fit."""

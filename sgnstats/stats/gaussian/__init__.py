@@ -1,0 +1,1 @@
+"""Whether noise is Gaussian."""

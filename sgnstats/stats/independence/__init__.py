@@ -1,0 +1,1 @@
+"""Tests of joint independence and of propagation of chaos."""

@@ -1,0 +1,1 @@
+"""α-stable laws and their index."""

@@ -1,0 +1,1 @@
+"""Tail indices, their thresholds, and the verdict on a tail."""
