@@ -31,6 +31,7 @@ def capture_noise(
     n_projections: int = 0,
     coordinates: int | ArrayLike | None = None,
     spectrum: bool | None = None,
+    examples: int | None = None,
     parameters: str | Sequence[str] | None = None,
     group_by: GroupBy = "module",
     neighbours: Sequence[int] = (),
@@ -83,7 +84,11 @@ def capture_noise(
         Also return these entries of the flat noise vector, or so many chosen at random.
     spectrum
         True takes the Gram path and returns the covariance's eigenvalues. By default they come
-        whenever the Gram path runs on at most 512 examples.
+        with the reference ``"full"`` on at most 512 examples.
+    examples
+        How many examples to measure on their own, for ``example_norm`` and its kin; 0 for none.
+        By default all of up to 12,000 with the reference ``"full"``, and otherwise a random
+        subset of up to 10,000 that costs little beside the draws.
     parameters
         Names or glob patterns of the parameters or modules to measure. By default all trainable.
     group_by
@@ -111,8 +116,9 @@ def capture_noise(
     Returns
     -------
     xarray.Dataset
-        ``norm`` (draw) and ``layer_norm`` (draw, layer), and what else was asked for. The
-        attributes say which path ran and why, and which reference was used.
+        ``norm`` (draw) and ``layer_norm`` (draw, layer), ``example_norm`` (example) and
+        ``example_layer_norm`` (example, layer), and what else was asked for. The attributes say
+        which path ran and why, and which reference was used.
 
     Examples
     --------

@@ -12,6 +12,7 @@ from sgnstats.capture.check import PlainPass
 from sgnstats.capture.data.datasets import EXAMPLES_VARY
 from sgnstats.capture.errors import LostDigits, NeedsTwins, StateDrifted, gigabytes, one_line
 from sgnstats.capture.examine import examine, first_pass
+from sgnstats.capture.examples.stage import measure_examples
 from sgnstats.capture.isolation.signals import Signals
 from sgnstats.capture.measure import measure
 from sgnstats.capture.options import Options
@@ -115,11 +116,11 @@ def _examined_and_measured(request: Request, single: PlainPass | None) -> Outcom
             fit_scale = precision.perfect_fit_scale(request.problem, findings)
             if single is not None:
                 check.same_loss(first, single, fit_scale)
-            outcome = measure(findings, check)
+            outcome, job = measure(findings, check)
             # At a nearly perfect fit, the float32 gradient may have no correct digit.
             if single is not None and not fit_scale:
                 check.same_gradient(first, single, outcome.measurement.draws[0])
     except LostDigits as doubt:
         doubt.first = first
         raise
-    return outcome
+    return replace(outcome, examples=measure_examples(job, outcome.measurement))

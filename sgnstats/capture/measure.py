@@ -17,12 +17,13 @@ from sgnstats.capture.paths.complement import smaller_side, turn_back
 from sgnstats.capture.paths.job import Job, Path
 from sgnstats.capture.paths.loop import Loop
 from sgnstats.capture.paths.plan import make_plan
+from sgnstats.capture.per_example.sample import choose_examples
 from sgnstats.capture.probe import Findings, failures_as
 from sgnstats.capture.request import Measurement, Request
 from sgnstats.capture.result import UNREPEATABLE, Outcome
 
 
-def measure(findings: Findings, check: Check) -> Outcome:
+def measure(findings: Findings, check: Check) -> tuple[Outcome, Job]:
     """Each failure takes a claim from the findings, until only the plain loop is left."""
     request = check.request
     while True:
@@ -70,14 +71,21 @@ def _does_not_apply(request: Request, reason: str) -> str:
     return f"method={request.options.method!r} does not apply, because {reason}. Use method='auto'."
 
 
-def _measured(request: Request, findings: Findings, check: Check) -> Outcome:
+def _measured(request: Request, findings: Findings, check: Check) -> tuple[Outcome, Job]:
     """Take the first path of the plan that runs. Raises NotSeparable if the findings prove wrong."""
     problem = request.problem
     reference, reference_reason = _reference(request, findings)
     batches = request.batches
     if reference == "full":
         batches = [smaller_side(drawn, len(problem.source)) for drawn in batches]
-    job = Job(request=request, findings=findings, check=check, reference=reference, batches=batches)
+    job = Job(
+        request=request,
+        findings=findings,
+        check=check,
+        reference=reference,
+        batches=batches,
+        sample=choose_examples(request, findings, reference),
+    )
     plan = make_plan(job, request.options.method)
     refusals = [plan.reason] if plan.reason else []
     for path in plan.paths:
@@ -93,7 +101,7 @@ def _measured(request: Request, findings: Findings, check: Check) -> Outcome:
         if is_doubtful and request.may_widen:
             raise LostDigits
         is_repeatable = _check(job, path, measurement)
-        return Outcome(
+        outcome = Outcome(
             findings=findings,
             measurement=measurement,
             method=path.name,
@@ -103,6 +111,7 @@ def _measured(request: Request, findings: Findings, check: Check) -> Outcome:
             reference_reason=reference_reason,
             may_have_lost_digits=is_doubtful,
         )
+        return outcome, job
     raise ValueError(_does_not_apply(request, refusals[0]))
 
 

@@ -28,6 +28,7 @@ class Options:
     n_projections: int
     coordinates: int | ArrayLike | None
     spectrum: bool | None
+    examples: int | None  # None for as many as are cheap beside the draws
     parameters: str | Sequence[str] | None
     group_by: GroupBy
     neighbours: list[int]
@@ -70,6 +71,7 @@ def checked_options(given: dict[str, Any]) -> Options:
         n_projections=count("n_projections", given["n_projections"], 0),
         coordinates=given["coordinates"],
         spectrum=given["spectrum"],
+        examples=None if given["examples"] is None else count("examples", given["examples"], 0),
         parameters=given["parameters"],
         group_by=given["group_by"],
         neighbours=neighbours,

@@ -36,6 +36,11 @@ class Parameters:
     def size(self) -> int:
         return self.spans[-1].stop
 
+    @cached_property
+    def places(self) -> dict[int, int]:
+        """Each tensor's position among the parameters, by its id."""
+        return {id(tensor): i for i, tensor in enumerate(self.tensors)}
+
     def by_layer(self, values: Tensor) -> Tensor:
         """Sum the last axis, which runs over the parameters, within each layer."""
         index = torch.tensor(self.layer_of, device=values.device)

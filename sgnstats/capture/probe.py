@@ -23,7 +23,7 @@ from sgnstats.capture.trace.tape import Tape
 
 RANDOM = "the model or the data is random (dropout, augmentation or neighbour sampling)"
 # A prime that few constants are multiples of, so that dividing by the batch's size is recognised.
-_N_PROBED = 7
+N_PROBED = 7
 _CHUNK_ELEMENTS = 1 << 23  # activations of one chunk of a full pass
 _LARGEST_CHUNK = 4096  # examples
 
@@ -123,7 +123,7 @@ def probe(problem: Problem, real_batch: Tensor) -> Findings:
     """Analyse a few examples. Raises NotApplicable if the tape cannot be used at all."""
     source = problem.source
     # On one graph a forward pass costs the same for any number of nodes, and is kept.
-    n_probed = len(source) if source.one_graph else min(len(source), _N_PROBED)
+    n_probed = len(source) if source.one_graph else min(len(source), N_PROBED)
     spread = np.linspace(0, len(source) - 1, n_probed).round()
     try:
         trace, analysis = _analysed(problem, source.index(spread))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -76,6 +77,12 @@ class Problem:
         """The type in which gradients are combined: float32 or better."""
         wide = any(p.dtype.to_real() == torch.float64 for p in self.parameters.tensors)
         return torch.float64 if wide else torch.float32
+
+    @cached_property
+    def is_half(self) -> bool:
+        """Whether autocast is on, or a parameter is held in half precision."""
+        sizes = (p.dtype.to_real().itemsize for p in self.parameters.tensors)
+        return self.autocast is not None or min(sizes) < 4
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -159,15 +166,21 @@ class Problem:
         parts = map(filled, np.array_split(batch, self.accumulate))
         return [self.source.index(part) for part in parts if len(part)]
 
+    def micro_weights(self, parts: Sequence[Tensor]) -> list[float]:
+        n_examples = sum(map(len, parts))
+        return [1 if self.adds_micro_batches else len(part) / n_examples for part in parts]
+
     def _micro_losses(self, parts: Sequence[Tensor]) -> Iterator[Tensor]:
-        if not isinstance(self.forward, WeighsMicroBatches):
-            n_examples = sum(map(len, parts))
-            for part in parts:
-                weight = 1 if self.adds_micro_batches else len(part) / n_examples
-                yield self.loss(part) * weight
+        if isinstance(self.forward, WeighsMicroBatches):
+            yield from self.framework_losses([self.fetch(part) for part in parts])
             return
-        losses = self.forward.micro_losses(self.model, [self.fetch(part) for part in parts])
-        for _ in parts:
+        for part, weight in zip(parts, self.micro_weights(parts), strict=True):
+            yield self.loss(part) * weight
+
+    def framework_losses(self, micro_batches: Sequence[Any]) -> Iterator[Tensor]:
+        assert isinstance(self.forward, WeighsMicroBatches)
+        losses = self.forward.micro_losses(self.model, micro_batches)
+        for _ in micro_batches:
             with self._precision():
                 loss = next(losses)
             yield _one_number(loss)

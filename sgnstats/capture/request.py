@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from sgnstats.capture.options import DEFAULT_BATCH_SIZE, Options
 from sgnstats.capture.problem import Key, Problem
 from sgnstats.capture.ranks import Team
 from sgnstats.tensors.directions import choose_coordinates, unit_vectors
+
+if TYPE_CHECKING:
+    from sgnstats.capture.per_example.factors import Block
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +69,31 @@ class Draws:
     shrinkage: float = 1  # the factor by which the noise that was computed has been scaled
 
 
+@dataclass(frozen=True, kw_only=True)
+class InnerProducts:
+    """What the Gram path knows of its examples' gradients gᵢ, in float64."""
+
+    squares: Tensor  # |gᵢ|² as (example, layer)
+    pairs: Tensor  # gᵢ · gⱼ as (layer, pair), over the pairs of the sample of examples
+    centred: Tensor  # (gᵢ - m) · (gⱼ - m) over all layers, for a reference m
+    mean_square: Tensor  # |m|²
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedGradients:
+    """The per-example gradients that a path has made for its draws."""
+
+    positions: np.ndarray  # ascending
+    is_from_layers: bool  # and not from a backward pass each
+    blocks: dict[int, "Block"]  # none where the products stand for them
+    products: InnerProducts | None
+
+
 @dataclass(frozen=True)
 class Measurement:
     draws: list[Draws]
     covariance: dict[str, Tensor] = field(default_factory=dict)
+    shared: SharedGradients | None = None
 
 
 def make_request(

@@ -1,7 +1,7 @@
 """From a capture's tensors to the noise dataset."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,18 @@ UNREPEATABLE = (
 
 
 @dataclass(frozen=True, kw_only=True)
+class Examples:
+    """What was measured of the examples on their own, or the reason why nothing was."""
+
+    positions: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # ascending
+    held_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    by_size: list[dict[str, np.ndarray]] = field(default_factory=list)
+    depends_on_size: bool = False  # if not, one set of variables serves all batch sizes
+    method: str = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
     findings: Findings
     measurement: Measurement
@@ -30,6 +42,7 @@ class Outcome:
     reference_reason: str
     may_have_lost_digits: bool
     is_repeatable: bool
+    examples: Examples = field(default_factory=Examples)
 
 
 def _variance_of_mean(request: Request, batches: np.ndarray, squares: np.ndarray) -> float:
@@ -84,6 +97,17 @@ def _n_empty(draws: Draws) -> int:
     return int((draws.per_draw["loss"].isnan() & draws.squares.isfinite().all(1)).sum())
 
 
+def _stacked(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The examples' variables by batch size, with the axes that all sizes have."""
+    stacked = {}
+    for name in parts[0]:
+        values = [part[name] for part in parts if name in part]
+        if len(values) == len(parts):
+            shared = tuple(map(slice, np.min([value.shape for value in values], axis=0)))
+            stacked[name] = np.stack([value[shared] for value in values])
+    return stacked
+
+
 def to_dataset(request: Request, outcome: Outcome) -> xr.Dataset:
     problem = request.problem
     measurement = outcome.measurement
@@ -99,10 +123,16 @@ def to_dataset(request: Request, outcome: Outcome) -> xr.Dataset:
     else:
         ids = np.append(problem.source.ids, EMPTY_SLOT).astype(np.int32)  # index -1 is the padding
         arrays = {**parts[0], "batch": ids[request.batches[0]], **arrays}
+    examples = outcome.examples
+    if examples.depends_on_size and request.options.has_size_dimension:
+        by_size |= _stacked(examples.by_size)
+    elif examples.by_size:
+        arrays |= examples.by_size[0]
     labels: dict[str, Any] = {
         "layer": problem.parameters.layers,
         "index": request.coordinates,
-        "example": problem.source.ids,
+        "example": problem.source.ids[examples.positions if examples.by_size else ...],
+        "held_out": problem.source.ids[examples.held_out],
         "batch_size": sizes,
     }
     attrs = {
@@ -115,6 +145,11 @@ def to_dataset(request: Request, outcome: Outcome) -> xr.Dataset:
         "batch_size": sizes if request.options.has_size_dimension else sizes[0],
         "n_nonfinite_draws": sum(int(np.isinf(part["norm"]).sum()) for part in parts),
         "n_empty_batches": sum(map(_n_empty, measurement.draws)),
+        **(
+            {"example_method": examples.method}
+            if examples.by_size
+            else {"example_reason": examples.reason}
+        ),
         **_provenance(request),
     }
     return noise_dataset(arrays, labels, attrs, by_batch_size=by_size)

@@ -17,10 +17,18 @@ VARIABLES: dict[str, tuple[tuple[str, ...], str]] = {
     "batch": (("draw", "slot"), "examples of the batch; -1 is an empty slot"),
     "gradient_norm": ((), "norm of the expected batch gradient"),
     "squared_gradient_norm": ((), "unbiased for its square, so it may be negative if estimated"),
+    "example_norm": (("example",), "norm of an example's gradient; infinite if it overflowed"),
+    "example_layer_norm": (("example", "layer"), "norm of an example's gradient within a layer"),
+    "example_projection": (
+        ("held_out", "axis"),
+        "example's gradient along a leading direction of other examples' gradients",
+    ),
+    "product_variance": ((), "variance of the inner product of two examples' gradients"),
+    "layer_product_variance": (("layer",), "variance of that inner product within a layer"),
     "trace": ((), "trace of the covariance of the per-example gradients"),
     "effective_rank": ((), "squared trace of the covariance over the trace of its square"),
     "noise_scale": ((), "trace of the covariance over the squared norm of the mean gradient"),
-    "example_share": (("example",), "example's share of the trace"),
+    "example_share": (("example",), "example's share of the variance of the measured examples"),
     "spectrum": (("rank",), "eigenvalues of the covariance, largest first"),
     "mask_norm": (("draw",), "distance between two runs of the same batch, over the root of 2"),
     "mask_variance": ((), "variance from dropout masks, augmentation or neighbour sampling"),
@@ -28,8 +36,9 @@ VARIABLES: dict[str, tuple[tuple[str, ...], str]] = {
 }
 EMPTY_SLOT = -1
 _COUNTS = ("n_nonfinite_draws", "n_empty_batches")
-_UNLABELLED_DIMS: tuple[Hashable, ...] = ("slot", "rank", "direction")
-_VARYING_DIMS = ("layer", "index", "example", "rank", "direction")  # NaN where a step has fewer
+_UNLABELLED_DIMS: tuple[Hashable, ...] = ("slot", "rank", "direction", "axis")
+# NaN where a step has fewer:
+_VARYING_DIMS = ("layer", "index", "example", "held_out", "rank", "direction", "axis")
 
 
 def noise_dataset(

@@ -1,11 +1,13 @@
 """The three ways in which the Gram and the factored path get per-example gradients."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sgnstats.capture.costs import Shape
 from sgnstats.capture.errors import NotApplicable
@@ -113,6 +115,14 @@ class FromReceptiveFields:
         return self._blocks
 
 
+def own_gradients(job: Job, path: Loop | Vectorised, positions: np.ndarray) -> Iterator[Tensor]:
+    """For a separable loss, each example's flat gradient from a pass of its own, some at a time."""
+    # Each example twice in each micro-batch: one alone would meet the user's squeeze().
+    copies = 2 * job.problem.accumulate
+    for gradients, _ in path.gradients(np.repeat(positions[:, None], copies, axis=1)):
+        yield gradients / job.findings.scale(copies)
+
+
 @dataclass(frozen=True)
 class OneByOne:
     """Any separable model: a backward pass for each example."""
@@ -142,15 +152,12 @@ class OneByOne:
             for chunk in even_chunks(problem, self.positions, size):
                 with problem.fresh_pass():
                     record_chunk(problem, job.probed, chunk)
-        # Each example twice in each micro-batch: one alone would meet the user's squeeze().
-        copies = 2 * problem.accumulate
-        batches = np.repeat(self.positions[:, None], copies, axis=1)
         tables = [large_empty(shape.n, shape.size, like=problem.empty(0)) for shape in self.shapes]
         start = 0
-        for gradients, _ in self.path.gradients(batches):
+        for gradients in own_gradients(job, self.path, self.positions):
             here = slice(start, start + len(gradients))
             for table, span in zip(tables, problem.parameters.spans, strict=True):
-                torch.div(gradients[:, span], job.findings.scale(copies), out=table[here])
+                table[here] = gradients[:, span]
             start = here.stop
         if not problem.source.one_graph:  # no pass so far was larger than a real batch
             mean = torch.cat([table.mean(0) for table in tables])

@@ -39,14 +39,13 @@ class Factored(SharedPath):
 
     def _fill_squares(
         self, layers: dict[int, dict[int, Block]], samples: list[Sample], squares: list[Tensor]
-    ) -> dict[str, Tensor]:
+    ) -> None:
         for layer, blocks in layers.items():
             for sample, out in zip(samples, squares, strict=True):
                 means = [sample.means[i] for i in blocks]
                 out[:, layer] = factored_kernels.layer_squares(
                     list(blocks.values()), means, sample.batches
                 )
-        return {}
 
 
 def _has_one_pair_each(block: Block) -> bool:

@@ -1,11 +1,14 @@
 """The Gram path: every draw is a sum over the inner products of its examples' gradients."""
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from sgnstats.capture.costs import Shape
 from sgnstats.capture.paths import gram_kernels
 from sgnstats.capture.paths.shared import Sample, SharedPath
 from sgnstats.capture.per_example.factors import Block
+from sgnstats.capture.request import InnerProducts
 
 
 class Gram(SharedPath):
@@ -32,19 +35,34 @@ class Gram(SharedPath):
 
     def _fill_squares(
         self, layers: dict[int, dict[int, Block]], samples: list[Sample], squares: list[Tensor]
-    ) -> dict[str, Tensor]:
+    ) -> InnerProducts:
         weights = [sample.weights for sample in samples]
         batches = [sample.batches for sample in samples]
         total = weights[0].new_zeros(len(weights[0]), len(weights[0]))
         mean_square = weights[0].new_zeros(())
+        pairs = self._pairs()
+        n_layers = len(self.job.problem.parameters.layers)
+        example_squares = total.new_zeros(len(total), n_layers)
+        pair_products = total.new_zeros(n_layers, len(pairs))
         for layer, blocks in layers.items():
-            layer_squares, mean_squares, matrix = gram_kernels.layer_squares(
-                list(blocks.values()), weights, batches, self.job.problem.dtype
+            gram = gram_kernels.layer_gram(
+                list(blocks.values()), weights, batches, self.job.problem.dtype, pairs
             )
-            total += matrix
-            mean_square += mean_squares[0]
-            for out, column in zip(squares, layer_squares, strict=True):
+            total += gram.centred
+            mean_square += gram.mean_square
+            example_squares[:, layer] = gram.example_squares
+            pair_products[layer] = gram.pair_products
+            for out, column in zip(squares, gram.draw_squares, strict=True):
                 out[:, layer] = column
-        if self.job.reference != "full":
-            return {}
-        return gram_kernels.covariance(total, mean_square, self.job.request.options.spectrum)
+        return InnerProducts(
+            squares=example_squares, pairs=pair_products, centred=total, mean_square=mean_square
+        )
+
+    def _pairs(self) -> Tensor:
+        """The sample's pairs as places in the flat Gram matrix; none unless it covers them all."""
+        positions = self.examples.positions
+        sample = self.job.sample
+        row, column = (np.searchsorted(positions, members) for members in sample.pairs())
+        places = row * len(positions) + column
+        is_covered = np.isin(sample.order, positions).all()
+        return torch.as_tensor(places if is_covered else places[:0], device=self.job.problem.device)

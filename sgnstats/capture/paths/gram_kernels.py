@@ -7,6 +7,8 @@ K[i, j] = (gᵢ - m) · (gⱼ - m),
     |U|² = Σ K[i, j] / b²  over i and j in B.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -56,10 +58,23 @@ def _sums_by_counts(matrix: Tensor, batches: Tensor) -> Tensor:
     return (counts @ matrix).mul_(counts).sum(1)
 
 
-def layer_squares(
-    blocks: list[Block], weights: list[Tensor], batches: list[Tensor], dtype: torch.dtype
-) -> tuple[list[Tensor], list[Tensor], Tensor]:
-    """One layer's |U|² and |m|² for each batch size, and K, centred for the last batch size.
+@dataclass(frozen=True, kw_only=True)
+class LayerGram:
+    draw_squares: list[Tensor]  # |U|² for each batch size
+    centred: Tensor  # K, for the last batch size
+    mean_square: Tensor  # |m|², for the same
+    example_squares: Tensor  # |gᵢ|²
+    pair_products: Tensor  # gᵢ · gⱼ
+
+
+def layer_gram(
+    blocks: list[Block],
+    weights: list[Tensor],
+    batches: list[Tensor],
+    dtype: torch.dtype,
+    pairs: Tensor,
+) -> LayerGram:
+    """All that one layer's Gram matrix gives. ``pairs`` are places in the flat matrix.
 
     ``blocks`` are the layer's parameters. ``weights`` and ``batches`` hold, for each batch size,
     the wᵢ and the (draw, b) table of examples. Products are in ``dtype`` where that is accurate.
@@ -70,26 +85,33 @@ def layer_squares(
     for block, block_dtype in zip(blocks[1:], dtypes[1:], strict=True):
         gram += block.gram(block_dtype)
     example_squares = gram.diagonal().clone()
+    pair_products = gram.take(pairs)
     mean_squares = [weight @ gram @ weight for weight in weights]
     squares = []
     centred_on = None
     for weight, draws, mean_square in zip(weights, batches, mean_squares, strict=True):
         if weight is not centred_on:
-            _centre(gram, weight)
+            centre(gram, weight)
             centred_on = weight
         draw_squares = quadratic_forms(gram, draws).clamp_(min=0)
         if torch.float32 in dtypes:
             cancelled = has_cancelled(draw_squares, example_squares, mean_square, draws)
             doubtful = cancelled.nonzero().flatten()
             if len(doubtful) > min(_MOST_FORMED, len(draws) // 8):
-                return layer_squares(blocks, weights, batches, torch.float64)
+                return layer_gram(blocks, weights, batches, torch.float64, pairs)
             if len(doubtful):
                 draw_squares[doubtful] = _formed(blocks, weight, draws[doubtful])
         squares.append(draw_squares)
-    return squares, mean_squares, gram
+    return LayerGram(
+        draw_squares=squares,
+        centred=gram,
+        mean_square=mean_squares[-1],
+        example_squares=example_squares,
+        pair_products=pair_products,
+    )
 
 
-def _centre(gram: Tensor, weight: Tensor) -> None:
+def centre(gram: Tensor, weight: Tensor) -> None:
     """Turn G[i, j] = gᵢ · gⱼ into K, in place. G may already be centred on another reference.
 
     K[i, j] = G[i, j] - sᵢ - sⱼ with sᵢ = gᵢ · m - |m|² / 2, where gᵢ · m = (Gw)ᵢ and |m|² = wᵀGw.
@@ -123,24 +145,32 @@ def has_cancelled(
     return squares < CANCELLATION * (batch_terms + reference_terms + mean_square)
 
 
+def variance_facts(centred_squares: Tensor, mean_square: Tensor) -> dict[str, Tensor]:
+    """What the |gᵢ - m|² tell of Σ, the covariance of the N per-example gradients (divisor N).
+
+    Their mean is tr Σ, or an unbiased estimate of it if the examples are a uniform sample. The
+    noise scale is tr Σ / |m|², and each example has its share of their sum.
+    """
+    centred_squares = centred_squares.clamp(min=0)
+    trace = centred_squares.mean()
+    return {
+        "trace": trace,
+        "noise_scale": trace / mean_square,
+        "example_share": centred_squares / centred_squares.sum(),
+    }
+
+
 def covariance(matrix: Tensor, mean_square: Tensor, spectrum: bool | None) -> dict[str, Tensor]:
-    """Exact facts about Σ, the covariance of the N per-example gradients (divisor N), from K.
+    """Those facts, and the ones that need all of K.
 
     With the gᵢ - m as the rows of C, Σ = CᵀC / N and K = CCᵀ. So K / N has the non-zero eigenvalues
-    of Σ, and tr Σ = tr K / N. The effective rank is (tr Σ)² / tr Σ², the noise scale is
-    tr Σ / |m|², and example i's share of tr Σ is K[i, i] / tr K.
+    of Σ. The effective rank is (tr Σ)² / tr Σ².
     """
     n = len(matrix)
-    centred_squares = matrix.diagonal().clamp(min=0)
-    total = centred_squares.sum()
-    facts = {
-        "trace": total / n,
-        "effective_rank": (total / torch.linalg.vector_norm(matrix)) ** 2,
-        "noise_scale": total / n / mean_square,
-        "example_share": centred_squares / total,
-    }
+    facts = variance_facts(matrix.diagonal(), mean_square)
+    facts["effective_rank"] = (n * facts["trace"] / torch.linalg.vector_norm(matrix)) ** 2
     if spectrum is None:
         spectrum = n <= _SPECTRUM_BY_DEFAULT
-    if spectrum and bool(total.isfinite()):
+    if spectrum and bool(facts["trace"].isfinite()):
         facts["spectrum"] = torch.linalg.eigvalsh(matrix).flip(0).clamp(min=0) / n
     return facts

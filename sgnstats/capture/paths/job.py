@@ -7,6 +7,7 @@ import numpy as np
 
 from sgnstats.capture.check import Check
 from sgnstats.capture.costs import Costs
+from sgnstats.capture.per_example.sample import ExampleSample
 from sgnstats.capture.probe import Findings, Trace
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.request import Measurement, Request
@@ -19,6 +20,7 @@ class Job:
     check: Check
     reference: str  # "full" or "draws"
     batches: list[np.ndarray]  # those of the request, or what they leave out
+    sample: ExampleSample  # the examples that are measured on their own
 
     @property
     def problem(self) -> Problem:

@@ -38,12 +38,12 @@ def make_plan(job: Job, method: str) -> Plan:
         return Plan((Loop(job),) if method == "auto" else (), findings.only_plain)
     if method != "auto":
         return _sharing(job, [method], allowed=inf)
-    direct = _direct_paths(job, [batches.shape for batches in job.batches])
+    direct = direct_paths(job, [batches.shape for batches in job.batches])
     sharing = _sharing(job, list(_SHARED_PATHS), allowed=_SHARING_MARGIN * direct[0].cost())
     return Plan((*sharing.paths, *direct), sharing.reason)
 
 
-def _direct_paths(job: Job, shapes: list[tuple[int, ...]]) -> list[Loop | Vectorised]:
+def direct_paths(job: Job, shapes: list[tuple[int, ...]]) -> list[Loop | Vectorised]:
     """For batches of these shapes, the paths that are worth trying. The plain loop is the last."""
     loops = [Loop(job, job.findings.kept)] if job.findings.kept else []
     loops = [loop for loop in loops if not loop.obstacle()] + [Loop(job)]
@@ -65,7 +65,7 @@ def _sharing(job: Job, methods: list[str], allowed: float) -> Plan:
     if obstacle:
         return Plan((), obstacle)
     quickest, refusal = _layer_by_layer(job, allowed)
-    direct = _direct_paths(job, [(len(job.problem.source), 2)])
+    direct = direct_paths(job, [(len(job.problem.source), 2)])
     ways = [*quickest, *(OneByOne(job, path) for path in direct[:2])]
     plans = [_best(job, examples, methods, allowed) for examples in ways]
     paths = tuple(path for plan in plans for path in plan.paths)

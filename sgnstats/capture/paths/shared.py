@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.errors import gigabytes
-from sgnstats.capture.paths.examples import Examples
+from sgnstats.capture.paths import gram_kernels
+from sgnstats.capture.paths.examples import Examples, OneByOne
 from sgnstats.capture.paths.job import Job
 from sgnstats.capture.per_example.factors import Block
-from sgnstats.capture.request import Draws, Measurement
+from sgnstats.capture.request import Draws, InnerProducts, Measurement, SharedGradients
 from sgnstats.tensors.rows import batch_means, pieces
 
 SET_UP = 4e-3  # seconds that sharing work costs at the least
@@ -74,7 +75,7 @@ class SharedPath(ABC):
             layers[self.job.problem.parameters.layer_of[i]][i] = block
         n_layers = len(self.job.problem.parameters.layers)
         squares = [sample.weights.new_zeros(len(sample.batches), n_layers) for sample in samples]
-        covariance = self._fill_squares(layers, samples, squares)
+        products = self._fill_squares(layers, samples, squares)
         features = self._features(blocks, samples)
         draws = []
         for k, sample in enumerate(samples):
@@ -86,7 +87,19 @@ class SharedPath(ABC):
                     reference=self._flat(sample.means).mul_(scale),
                 )
             )
-        return Measurement(draws, covariance)
+        shared = SharedGradients(
+            positions=self.examples.positions,
+            is_from_layers=not isinstance(self.examples, OneByOne),
+            blocks=blocks if products is None else {},
+            products=products,
+        )
+        return Measurement(draws, self._covariance(products), shared)
+
+    def _covariance(self, products: InnerProducts | None) -> dict[str, Tensor]:
+        if products is None or self.job.reference != "full":
+            return {}
+        spectrum = self.job.request.options.spectrum
+        return gram_kernels.covariance(products.centred, products.mean_square, spectrum)
 
     def _held_entries(self) -> int:
         return sum(
@@ -110,8 +123,8 @@ class SharedPath(ABC):
     @abstractmethod
     def _fill_squares(
         self, layers: dict[int, dict[int, Block]], samples: list[Sample], squares: list[Tensor]
-    ) -> dict[str, Tensor]:
-        """Write each sample's |U|² as (draw, layer). Returns what is known of the covariance."""
+    ) -> InnerProducts | None:
+        """Write each sample's |U|² as (draw, layer). Returns the products that it took, if all."""
 
     def _samples(self, blocks: dict[int, Block]) -> list[Sample]:
         job = self.job

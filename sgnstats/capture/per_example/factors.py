@@ -4,6 +4,7 @@ Throughout, gᵢ is example i's gradient of the parameter, flattened in the para
 Both forms answer the same questions about it, so that the paths need not tell them apart.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -39,8 +40,18 @@ class Dense:
         n, size = self.values.shape
         return Shape(n=n, left=size)
 
+    @property
+    def entries_held(self) -> int:
+        return self.values.numel()
+
     def dense(self) -> "Dense":
         return self
+
+    def take(self, examples: Tensor | slice) -> "Dense":
+        return Dense(self.values[examples])
+
+    def to(self, dtype: torch.dtype) -> "Dense":
+        return Dense(self.values.to(dtype))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """Σᵢ weights[i] gᵢ, in the weights' float64."""
@@ -115,6 +126,14 @@ class Product:
 
     def _by_pair(self, by_row: Tensor) -> Tensor:
         return by_row if self.row is None else by_row.index_select(0, self.row)
+
+    def right_by_pair(self) -> Tensor:
+        return self._by_pair(self.right)
+
+    def take(self, examples: Tensor) -> "Product":
+        """Only for a block with one pair an example."""
+        assert self.example is None
+        return replace(self, n=len(examples), left=self.left[examples], right=self.right[examples])
 
     def _by_example(self, by_pair: Tensor) -> Tensor:
         if self.example is None:
@@ -240,4 +259,26 @@ class Product:
         return gram
 
 
+@dataclass(kw_only=True)
+class Lookup:
+    """Row v of an embedding's gᵢ is the sum of ``vectors[p]`` over i's pairs p with token v."""
+
+    n: int
+    n_tokens: int
+    example: Tensor  # of each pair, ascending
+    tokens: Tensor
+    vectors: Tensor
+
+    def dense(self) -> Dense:
+        tables = self.vectors.new_zeros(self.n * self.n_tokens, self.vectors.shape[1])
+        tables.index_add_(0, self.example * self.n_tokens + self.tokens, self.vectors)
+        return Dense(tables.view(self.n, -1))
+
+
 Block = Dense | Product
+Term = Block | Lookup  # what one use of a parameter gives
+
+
+def summed(terms: Sequence[Term]) -> Dense:
+    first, *others = terms
+    return Dense(sum((term.dense().values for term in others), start=first.dense().values))

@@ -4,7 +4,6 @@ In a separable batch, the gradient at any activation already is each example's o
 """
 
 from collections import Counter
-from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -15,50 +14,18 @@ from torch.autograd.graph import GradientEdge
 from sgnstats.capture.costs import Shape
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.per_example.factors import Block, Dense, Product
-from sgnstats.capture.per_example.layers import MATRIX_OPERAND, RULES, Collector, Rows
-from sgnstats.capture.per_example.nodes import Node, kind, leaf_of, shape_of, upstream
+from sgnstats.capture.per_example.layers import MATRIX_OPERAND, RULES, VARIES, Collector, Layout
+from sgnstats.capture.per_example.nodes import Node, kind, leaf_of, shape_of
+from sgnstats.capture.per_example.uses import Use, find_uses
 from sgnstats.capture.probe import Findings, Trace, chunk_size, even_chunks, record_chunk
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.trace.dependence import merged
 from sgnstats.capture.trace.separability import bit
 from sgnstats.tensors.rows import large_empty
 
-_VARIES = "the model runs differently on different batches"
 
-
-@dataclass(frozen=True, kw_only=True)
-class Use:
-    """An operand that is made from measured parameters alone, where it first meets the batch."""
-
-    node: Node
-    operand: int
-    parameters: list[int]
-
-    @property
-    def signature(self) -> tuple[str, int, list[int]]:
-        """What stays the same from batch to batch."""
-        return kind(self.node), self.operand, self.parameters
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    """Where the examples lie in a node's result."""
-
-    axis: int
-    name: str  # a key of Source.row_examples
-
-
-def _uses(trace: Trace, collector: Collector) -> list[Use]:
-    dependent = set(trace.tape.nodes)
-    uses = []
-    for node in upstream(trace.loss.grad_fn):
-        operands = [operand for operand, _ in node.next_functions]
-        if node in dependent or not dependent.isdisjoint(operands):
-            dependent.add(node)
-            for k, operand in enumerate(operands):
-                if operand not in dependent and (reached := collector.reached(operand)):
-                    uses.append(Use(node=node, operand=k, parameters=reached))
-    return uses
+def _uses(problem: Problem, trace: Trace) -> list[Use]:
+    return find_uses(trace.loss, problem.parameters, lambda node, _: node in trace.tape.nodes)
 
 
 class Sites:
@@ -67,7 +34,7 @@ class Sites:
     def __init__(self, problem: Problem, probed: Trace, n: int) -> None:
         self.problem = problem
         self.probed = probed
-        uses = _uses(probed, Collector(problem.parameters))
+        uses = _uses(problem, probed)
         self.signatures = [use.signature for use in uses]
         self.layouts = [self._layout(use.node) for use in uses]
         n_uses = Counter(i for use in uses for i in use.parameters)
@@ -102,23 +69,11 @@ class Sites:
                     return Layout(axis=axis, name=name)
         raise NotApplicable(f"the rows of a {kind(node)} result cannot be told apart by example")
 
-    def _rows(self, trace: Trace, layout: Layout, length: int) -> Rows:
-        n = len(trace.positions)
-        example = self.problem.source.row_examples(trace.batch, n, length).get(layout.name)
-        if example is None:
-            raise NotApplicable(_VARIES)
-        if length == n and layout.name in ("blocks", "graphs"):
-            return Rows(n, axis=layout.axis)
-        if layout.name in ("blocks", "nodes"):
-            return Rows(n, example, axis=layout.axis)
-        example, row = example.sort(stable=True)
-        return Rows(n, example, row, layout.axis)
-
     def _chunk(self, trace: Trace, findings: Findings) -> dict[int, Block]:
         collector = Collector(self.problem.parameters)
-        uses = _uses(trace, collector)
+        uses = _uses(self.problem, trace)
         if [use.signature for use in uses] != self.signatures:
-            raise NotApplicable(_VARIES)
+            raise NotApplicable(VARIES)
         if not uses:
             return {}
         n = len(trace.positions)
@@ -130,7 +85,9 @@ class Sites:
         )
         delta_at = dict(zip(nodes, deltas, strict=True))
         for use, layout in zip(uses, self.layouts, strict=True):
-            rows = self._rows(trace, layout, shape_of(use.node)[layout.axis])
+            length = shape_of(use.node)[layout.axis]
+            ways = self.problem.source.row_examples(trace.batch, n, length)
+            rows = layout.rows(n, length, ways, self.problem.dtype)
             collector.add_site(use.node, use.operand, rows.pick(delta_at[use.node]), rows)
         return {
             i: block if self.shapes[i].is_factored else block.dense()
@@ -153,7 +110,7 @@ class Sites:
             for i, block in chunk.items():
                 for whole, part in zip(_factors(blocks[i]), _factors(block), strict=True):
                     if part.shape != whole[here].shape:
-                        raise NotApplicable(_VARIES)
+                        raise NotApplicable(VARIES)
                     if id(whole) not in filled:
                         whole[here] = part
                         filled.add(id(whole))

@@ -8,7 +8,8 @@ gradient of that operand. An example's gradient is the sum over its rows.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from math import prod
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch.autograd.graph import GradientEdge
 
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.parameters import Parameters
-from sgnstats.capture.per_example.factors import Block, Dense, Product
+from sgnstats.capture.per_example.factors import Block, Dense, Lookup, Product, Term, summed
 from sgnstats.capture.per_example.nodes import (
     ARITHMETIC,
     BATCH_NORMS,
@@ -35,6 +36,8 @@ from sgnstats.capture.per_example.nodes import (
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trace.internals import saved
 
+VARIES = "the model runs differently on different batches"
+
 # Which operand is W, in mm(X, W) and addmm(b, X, W). X is the one before it.
 MATRIX_OPERAND = {"Mm": 1, "Addmm": 2}
 
@@ -52,11 +55,37 @@ class Rows:
     example: Tensor | None = None  # of each pair, ascending; None if slice i is example i
     row: Tensor | None = None  # of each pair; None if pair p is slice p
     axis: int = 0  # along which the slices lie
+    dtype: torch.dtype | None = None  # in which numbers are picked, if not in their own
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        is_kept = self.dtype in (None, tensor.dtype) or not tensor.is_floating_point()
+        return tensor if is_kept else tensor.to(self.dtype)
+
+    def example_of_pair(self, device: torch.device) -> Tensor:
+        return torch.arange(self.n, device=device) if self.example is None else self.example
+
+    def of_examples(self, chosen: Tensor) -> "Rows":
+        """The pairs of these examples, which are ascending and are numbered anew."""
+        example = self.example_of_pair(chosen.device)
+        pairs = torch.isin(example, chosen).nonzero().flatten()
+        return replace(
+            self,
+            n=len(chosen),
+            example=torch.searchsorted(chosen, example[pairs]),
+            row=pairs if self.row is None else self.row[pairs],
+        )
+
+    def only(self, example: int, tensor: Tensor) -> Tensor:
+        """``tensor`` with zeros in all slices but those of one example."""
+        pairs = (self.example_of_pair(tensor.device) == example).nonzero().flatten()
+        row = pairs if self.row is None else self.row[pairs]
+        own = tensor.index_select(self.axis, row)
+        return torch.zeros_like(tensor).index_copy_(self.axis, row, own)
 
     def pick(self, tensor: Tensor) -> Tensor:
         """Each pair's slice of ``tensor``, along the first axis."""
-        moved = tensor.detach().movedim(self.axis, 0)
-        return moved if self.row is None else moved.index_select(0, self.row)
+        moved = tensor.detach().movedim(self.axis, 0) if self.axis else tensor.detach()
+        return self.cast(moved if self.row is None else moved.index_select(0, self.row))
 
     def pick_operand(self, tensor: Tensor, ndim: int) -> Tensor:
         """Like ``pick``, for an operand that is broadcast to ``ndim`` dimensions."""
@@ -71,6 +100,26 @@ class Rows:
         if self.example is None:
             return Dense(flat)
         return Dense(flat.new_zeros(self.n, flat.shape[1]).index_add_(0, self.example, flat))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Where the examples lie in a node's result."""
+
+    axis: int
+    name: str  # a key of Source.row_examples
+
+    def rows(self, n: int, length: int, ways: dict[str, Tensor], dtype: torch.dtype) -> Rows:
+        """``ways`` is what the source says of ``length`` rows in a batch of ``n``."""
+        example = ways.get(self.name)
+        if example is None:
+            raise NotApplicable(VARIES)
+        if length == n and self.name in ("blocks", "graphs"):
+            return Rows(n, axis=self.axis, dtype=dtype)
+        if self.name in ("blocks", "nodes"):
+            return Rows(n, example, axis=self.axis, dtype=dtype)
+        example, row = example.sort(stable=True)
+        return Rows(n, example, row, self.axis, dtype)
 
 
 def _broadcast(node: Node, k: int, by_entry: Tensor, rows: Rows) -> Dense:
@@ -124,11 +173,12 @@ def _arithmetic(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
 
 def linear_input(node: Node) -> Tensor:
     """X, in mm(X, W) or addmm(b, X, W)."""
-    if kind(node) == "Mm":
-        return saved(node, "self").detach()
-    if saved(node, "alpha") != 1 or saved(node, "beta") != 1:
+    if kind(node) == "Addmm" and (saved(node, "alpha") != 1 or saved(node, "beta") != 1):
         raise NotApplicable("addmm is called with alpha or beta")
-    return saved(node, "mat1").detach()
+    inputs = saved(node, "self" if kind(node) == "Mm" else "mat1")
+    if inputs is None:
+        raise NotApplicable("the input of a frozen linear layer is not kept")
+    return inputs.detach()
 
 
 def _linear(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
@@ -147,7 +197,12 @@ def _linear(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
         used, row = row.unique(return_inverse=True)
         inputs = inputs.index_select(0, used)
     return Product(
-        n=rows.n, left=delta, right=inputs, example=rows.example, row=row, transposed=True
+        n=rows.n,
+        left=delta,
+        right=rows.cast(inputs),
+        example=rows.example,
+        row=row,
+        transposed=True,
     )
 
 
@@ -185,24 +240,37 @@ def _convolution(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
         raise NotApplicable("there is no rule for this use of a convolution")
     patches = _patches(node, rows.pick(saved(node, "input")))
     n_positions = delta.shape[2:].numel()
+    n_outputs, *kernel_shape = operand_shape(node, _WEIGHT)
+    patch_size = prod(kernel_shape)
+    has_small_factors = n_positions * (n_outputs + patch_size) < n_outputs * patch_size
+    if has_small_factors and saved(node, "groups") == 1:
+        return Product(
+            n=rows.n,
+            left=delta.flatten(2).mT.reshape(-1, n_outputs),
+            right=patches.reshape(len(delta), patch_size, n_positions).mT.reshape(-1, patch_size),
+            example=rows.example_of_pair(delta.device).repeat_interleave(n_positions),
+        )
     by_group = (len(delta), saved(node, "groups"), -1, n_positions)
     return rows.total(delta.reshape(by_group) @ patches.reshape(by_group).mT)
 
 
-def _embedding(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
+def _embedding(node: Node, k: int, delta: Tensor, rows: Rows) -> Lookup:
     """Row v of the table gets Σ δₜ over the positions t that hold token v; padding gets nothing."""
     if saved(node, "scale_grad_by_freq"):
         raise NotApplicable("an embedding scales its gradient by the frequency of the tokens")
     n_tokens, width = operand_shape(node, 0)
     tokens = rows.pick(saved(node, "indices")).reshape(len(delta), -1)
-    example = torch.arange(rows.n, device=delta.device) if rows.example is None else rows.example
-    place = example[:, None] * n_tokens + tokens
-    tables = delta.new_zeros(rows.n * n_tokens, width)
-    tables.index_add_(0, place.flatten(), delta.reshape(-1, width))
+    vectors = delta.reshape(-1, width)
     padding_token = internals.signed(saved(node, "padding_idx"))
     if padding_token >= 0:  # -1 stands for none
-        tables.view(rows.n, n_tokens, width)[:, padding_token] = 0
-    return Dense(tables.view(rows.n, -1))
+        vectors = vectors.masked_fill(tokens.reshape(-1, 1) == padding_token, 0)
+    return Lookup(
+        n=rows.n,
+        n_tokens=n_tokens,
+        example=rows.example_of_pair(delta.device).repeat_interleave(tokens.shape[1]),
+        tokens=tokens.flatten().long(),
+        vectors=vectors,
+    )
 
 
 def saved_moments(norm: Node, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -230,21 +298,22 @@ def _group_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
 
 
 def _batch_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
-    """As for layer norm, with each channel's running statistics as μ and σ."""
-    if uses_batch_statistics(node):
-        raise NotApplicable("a normalisation layer takes statistics over the rows")
-    if k != _WEIGHT:
+    """As for layer norm, with μ and σ for each channel: the batch's, or the running ones."""
+    if k != _WEIGHT or rows.axis != 0:
         return _per_channel(delta, rows)
-    normalized = torch.nn.functional.batch_norm(
-        rows.pick(saved(node, "input")),
-        running_mean=saved(node, "running_mean"),
-        running_var=saved(node, "running_var"),
-        eps=saved(node, "epsilon" if kind(node) == "CudnnBatchNorm" else "eps"),
-    )
-    return _per_channel(delta * normalized, rows)
+    inputs = rows.pick(saved(node, "input"))
+    if uses_batch_statistics(node):
+        mean = saved(node, "result1").detach()
+        inverse_std = saved(node, "result2").detach()
+    else:
+        mean = saved(node, "running_mean")
+        eps = saved(node, "epsilon" if kind(node) == "CudnnBatchNorm" else "eps")
+        inverse_std = (rows.cast(saved(node, "running_var")) + eps).rsqrt()
+    centred = inputs - mean.view(-1, *[1] * (inputs.ndim - 2))
+    return Dense(_per_channel(centred.mul_(delta), rows).values * inverse_std)
 
 
-RULES: dict[str, Callable[[Node, int, Tensor, Rows], Block]] = {
+RULES: dict[str, Callable[[Node, int, Tensor, Rows], Term]] = {
     **dict.fromkeys(ARITHMETIC, _arithmetic),
     **dict.fromkeys(MATRIX_OPERAND, _linear),
     **dict.fromkeys(BATCH_NORMS, _batch_norm),
@@ -260,23 +329,23 @@ class Collector:
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
-        self.place = {id(tensor): i for i, tensor in enumerate(parameters.tensors)}
-        self.terms: dict[int, list[Block]] = defaultdict(list)
+        self.terms: dict[int, list[Term]] = defaultdict(list)
 
     def reached(self, node: Node) -> list[int]:
         """The measured parameters that ``node`` was computed from."""
         leaves = [internals.leaf_tensor(source) for source in upstream(node) if is_leaf(source)]
-        return [self.place[id(leaf)] for leaf in leaves if id(leaf) in self.place]
+        places = self.parameters.places
+        return [places[id(leaf)] for leaf in leaves if id(leaf) in places]
 
     def add_site(self, node: Node, k: int, delta: Tensor, rows: Rows) -> None:
         if self.reached(operand(node, k)):
             rule = RULES[kind(node)]
             self.add(node.next_functions[k], rule(node, k, delta, rows))
 
-    def add(self, edge: Edge, block: Block) -> None:
+    def add(self, edge: Edge, block: Term, reached: list[int] | None = None) -> None:
         """Take the per-example gradients of the tensor at ``edge`` back to the parameters."""
         node, _ = edge
-        reached = self.reached(node)
+        reached = reached or self.reached(node)
         if not reached:
             return
         if any(internals.gradient_hooks(self.parameters.tensors[i]) for i in reached):
@@ -305,15 +374,13 @@ class Collector:
                 f"a weight made from parameters cannot be batched: {error}"
             ) from None
         for i, gradient in zip(reached, gradients, strict=True):
-            self.terms[i].append(Dense(gradient.reshape(n, -1)))
+            self.terms[i].append(Dense(gradient.reshape(n, -1).to(by_example.dtype)))
 
     def blocks(self) -> dict[int, Block]:
         """By position among the parameters. One that is never used has none."""
         return {i: _added(self.terms[i]) for i in sorted(self.terms)}
 
 
-def _added(terms: list[Block]) -> Block:
-    first, *others = terms
-    if not others:
-        return first
-    return Dense(sum((term.dense().values for term in others), start=first.dense().values))
+def _added(terms: list[Term]) -> Block:
+    is_one_product = len(terms) == 1 and isinstance(terms[0], Product)
+    return cast(Product, terms[0]) if is_one_product else summed(terms)

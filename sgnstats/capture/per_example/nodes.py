@@ -81,12 +81,14 @@ def upstream(root: Node) -> list[Node]:
 
 
 def leaf_of(node: Node) -> tuple[Tensor | None, bool]:
-    """The parameter that ``node`` is a reshaping or the transpose of, and whether the latter."""
+    """The parameter that ``node`` is a reshaping or the transpose of, and whether the latter.
+
+    It may have been cast on the way, as autocast does.
+    """
     transposed = kind(node) == "T"
     if transposed:
         node = operand(node, 0)
-    else:
-        while kind(node) in RESHAPES:
-            node = operand(node, 0)
+    while kind(node) == "ToCopy" or (kind(node) in RESHAPES and not transposed):
+        node = operand(node, 0)
     leaf = internals.leaf_tensor(node) if is_leaf(node) else None
     return leaf, transposed

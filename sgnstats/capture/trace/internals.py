@@ -114,6 +114,15 @@ def result_shape(node: Node, output: int = 0) -> tuple[int, ...]:
     return tuple(_attribute(node, "_input_metadata")[output].shape)
 
 
+def n_results(node: Node) -> int:
+    """How many of the tensors that ``node`` made can have a gradient."""
+    return len(_attribute(node, "_input_metadata"))
+
+
+def result_dtype(node: Node) -> torch.dtype:
+    return _attribute(node, "_input_metadata")[0].dtype
+
+
 def custom_function(node: Node) -> type:
     """The subclass of ``torch.autograd.Function`` whose backward pass ``node`` runs."""
     return _attribute(node, "_forward_cls")

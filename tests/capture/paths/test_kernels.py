@@ -46,11 +46,11 @@ def test_gram_in_float32_with_a_reference_for_each_batch_size(offset, monkeypatc
     blocks, gradients = linear_layer(offset)
     batches = [torch.randint(N, (16, size)) for size in (2, 7)]
     weights = [torch.randn(N).double().softmax(0) for _ in batches]
-    squares, mean_squares, _ = gram_kernels.layer_squares(blocks, weights, batches, torch.float32)
-    for k, weight in enumerate(weights):
-        mean = weight @ torch.cat(gradients, dim=1)
-        assert_close(squares[k], noise_squares(gradients, weight, batches[k]), rtol=1e-5, atol=0)
-        assert_close(mean_squares[k], mean @ mean, rtol=1e-5, atol=0)
+    gram = gram_kernels.layer_gram(blocks, weights, batches, torch.float32, torch.arange(0))
+    for squares, weight, draws in zip(gram.draw_squares, weights, batches, strict=True):
+        assert_close(squares, noise_squares(gradients, weight, draws), rtol=1e-5, atol=0)
+    mean = weights[-1] @ torch.cat(gradients, dim=1)
+    assert_close(gram.mean_square, mean @ mean, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("offset", [0, 30], ids=["centred", "cancelling"])

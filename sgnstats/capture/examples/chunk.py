@@ -1,0 +1,93 @@
+"""The gradients of some consecutive examples, over all parameters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sgnstats.capture.parameters import Parameters
+from sgnstats.capture.per_example import ghost
+from sgnstats.capture.per_example.factors import Dense, Term
+from sgnstats.capture.per_example.ghost import Gradients
+from sgnstats.capture.problem import Problem
+from sgnstats.tensors.rows import pieces
+
+
+@dataclass(frozen=True)
+class Chunk:
+    n: int
+    gradients: dict[int, Gradients]  # by position among the parameters; one that is unused has none
+
+    @staticmethod
+    def of_terms(n: int, terms: Mapping[int, Sequence[Term]]) -> "Chunk":
+        return Chunk(n, {i: ghost.as_gradients(uses) for i, uses in terms.items()})
+
+    @staticmethod
+    def of_rows(rows: Tensor, parameters: Parameters) -> "Chunk":
+        return Chunk(len(rows), {i: Dense(rows[:, s]) for i, s in enumerate(parameters.spans)})
+
+    @staticmethod
+    def joined(chunks: Sequence["Chunk"]) -> "Chunk":
+        if len(chunks) == 1:
+            return chunks[0]
+        samples = {i: part for chunk in chunks for i, part in chunk.gradients.items()}
+        gradients = {
+            i: ghost.joined([chunk._or_zeros(i, sample) for chunk in chunks])
+            for i, sample in samples.items()
+        }
+        return Chunk(sum(chunk.n for chunk in chunks), gradients)
+
+    def _or_zeros(self, i: int, sample: Gradients) -> Gradients:
+        if i in self.gradients:
+            return self.gradients[i]
+        row = sample.take(slice(1)).dense().values
+        return Dense(row.new_zeros(self.n, row.shape[1]))
+
+    @property
+    def entries_held(self) -> int:
+        return sum(part.entries_held for part in self.gradients.values())
+
+    def between(self, start: int, stop: int) -> "Chunk":
+        here = slice(start, stop)
+        return Chunk(stop - start, {i: part.take(here) for i, part in self.gradients.items()})
+
+    def written_out(self, problem: Problem, examples: Tensor) -> Tensor:
+        """Flat gradients, as (example, entry)."""
+        rows = problem.empty(len(examples), problem.parameters.size).zero_()
+        for i, part in self.gradients.items():
+            rows[:, problem.parameters.spans[i]] = part.take(examples).dense().values
+        return rows
+
+    def total(self, i: int) -> Tensor:
+        """The sum over the examples of parameter i's gradient."""
+        part = self.gradients[i]
+        if isinstance(part, Dense):
+            return part.values.sum(0)
+        as_one = ghost.Ghost([term.grouped(self.n) for term in part.terms], part.n_rows)
+        return as_one.dense().values[0]
+
+    def products(
+        self, problem: Problem, group_size: int, directions: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """gᵢ · gⱼ as (layer, group, i, j), and gᵢ · v as (example, direction), both in float64.
+
+        ``group_size`` divides the number of examples. Each parameter takes the cheaper way, from
+        its factors or written out, a few groups at a time.
+        """
+        parameters = problem.parameters
+        n_groups = self.n // group_size
+        shape = (len(parameters.layers), n_groups, group_size, group_size)
+        within = problem.empty(*shape, dtype=torch.float64).zero_()
+        along = within.new_zeros(self.n, len(directions))
+        for i, part in self.gradients.items():
+            is_factored = ghost.keeps_factors(part, group_size, len(directions))
+            width = group_size * ghost.workspace(part, group_size, len(directions))
+            for groups in pieces(n_groups, width, within):
+                examples = slice(groups.start * group_size, groups.stop * group_size)
+                piece = part.take(examples).to(dtype)
+                piece = piece if is_factored else piece.dense()
+                within[parameters.layer_of[i], groups] += ghost.group_products(piece, group_size)
+                if len(directions):
+                    along[examples] += piece.dot(directions[:, parameters.spans[i]])
+        return within, along

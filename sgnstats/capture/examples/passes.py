@@ -1,0 +1,116 @@
+"""A forward pass whose graph is kept, so that the gradient can be read at its activations."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from sgnstats.capture.errors import NotApplicable
+from sgnstats.capture.per_example.layers import Layout, Rows
+from sgnstats.capture.per_example.nodes import Edge, upstream
+from sgnstats.capture.problem import Problem, WeighsMicroBatches
+from sgnstats.capture.trees import tensors_in
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchPass:
+    problem: Problem
+    batch: Any
+    n: int  # examples
+    loss: Tensor
+    output: Any  # None where a framework gives only the loss
+    _ways: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+
+    @cached_property
+    def outputs(self) -> list[Tensor]:
+        """The tensors of the model's output that the loss is made from, the last ones only."""
+        used = set(upstream(self.loss.grad_fn))
+        tensors = [t for t in tensors_in(self.output) if t.numel() >= self.n and t.grad_fn in used]
+        by_edge = {(t.grad_fn, t.output_nr): t for t in tensors if t.ndim}
+        earlier = {node for last, _ in by_edge for node in upstream(last)[:-1]}
+        return [tensor for (node, _), tensor in by_edge.items() if node not in earlier]
+
+    @property
+    def output_edges(self) -> list[Edge]:
+        return [(tensor.grad_fn, tensor.output_nr) for tensor in self.outputs]
+
+    def ways(self, length: int) -> dict[str, Tensor]:
+        """The ways in which ``length`` rows may belong to the examples."""
+        if length not in self._ways:
+            source = self.problem.source
+            self._ways[length] = source.row_examples(self.batch, self.n, length) if length else {}
+        return self._ways[length]
+
+    def rows(self, layout: Layout, shape: Sequence[int], chosen: Tensor | None = None) -> Rows:
+        """The rows of the ``chosen`` examples, by default all, in an activation of this shape."""
+        length = shape[layout.axis]
+        rows = layout.rows(self.n, length, self.ways(length), self.problem.dtype)
+        return rows if chosen is None else rows.of_examples(chosen)
+
+    def deltas(self, edges: Sequence[Edge], scale: float = 1) -> list[Tensor | None]:
+        """``scale`` times the loss's gradient at each edge, as training's backward pass has it."""
+        if not edges:
+            return []
+        loss_scale = self.problem.loss_scale
+        # Given edges and not tensors, torch leaves the write barrier on within the backward pass.
+        gradients = torch.autograd.grad(
+            [get_gradient_edge(self.loss)],
+            [GradientEdge(*edge) for edge in edges],
+            [torch.full_like(self.loss, loss_scale)],
+            retain_graph=True,
+            allow_unused=True,
+        )
+        factor = scale / loss_scale
+        dtype = self.problem.dtype
+        return [
+            None if delta is None else delta.to(torch.promote_types(delta.dtype, dtype)) * factor
+            for delta in gradients
+        ]
+
+    def gradient_size(self) -> float:
+        """The norm of the gradient that the examples cause, leaving out a penalty where it can.
+
+        At the output, a batch that is given twice has twice the rows, which the root makes up for.
+        """
+        deltas = [delta for delta in self.deltas(self.output_edges) if delta is not None]
+        if deltas:
+            return (self.n * sum(float(delta.abs().square().sum()) for delta in deltas)) ** 0.5
+        gradient = self.problem.empty(self.problem.parameters.size)
+        self.problem.gradient_of(lambda: [self.loss], gradient)
+        return float(torch.linalg.vector_norm(gradient))
+
+
+def forward_pass(problem: Problem, batch: Any, n: int, weight: float = 1) -> BatchPass:
+    """Within a pass, run the model and the loss on a batch of ``n``."""
+    _forget_gradients(problem)
+    output, target = problem.outputs(batch)
+    loss = problem.criterion(output, target)
+    _require_no_gradients(problem)
+    weighted = loss if weight == 1 else loss * weight
+    return BatchPass(problem=problem, batch=batch, n=n, loss=weighted, output=output)
+
+
+def micro_passes(problem: Problem, parts: Sequence[Tensor]) -> Iterator[BatchPass]:
+    """Within a pass, a batch as training runs it. The gradients of these losses add up to its."""
+    if problem.accumulate == 1 or not isinstance(problem.forward, WeighsMicroBatches):
+        for part, weight in zip(parts, problem.micro_weights(parts), strict=True):
+            yield forward_pass(problem, problem.fetch(part), len(part), weight)
+        return
+    batches = [problem.fetch(part) for part in parts]
+    losses = problem.framework_losses(batches)
+    for part, batch, loss in zip(parts, batches, losses, strict=True):
+        yield BatchPass(problem=problem, batch=batch, n=len(part), loss=loss, output=None)
+
+
+def _forget_gradients(problem: Problem) -> None:
+    for tensor in problem.parameters.tensors:
+        tensor.grad = None
+
+
+def _require_no_gradients(problem: Problem) -> None:
+    if any(tensor.grad is not None for tensor in problem.parameters.tensors):
+        raise NotApplicable("the forward pass runs a backward pass of its own")

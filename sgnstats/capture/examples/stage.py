@@ -1,0 +1,252 @@
+"""Measure the examples, once the draws are final. A failure here only leaves variables out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgnstats.capture.data.batches import filled
+from sgnstats.capture.errors import NotApplicable, one_line
+from sgnstats.capture.examples import terms
+from sgnstats.capture.examples.chunk import Chunk
+from sgnstats.capture.examples.layouts import Experiment, shuffled_twice
+from sgnstats.capture.examples.passes import forward_pass, micro_passes
+from sgnstats.capture.examples.summary import Summary, from_gram
+from sgnstats.capture.examples.tally import Tally
+from sgnstats.capture.examples.terms import Splitter
+from sgnstats.capture.paths.examples import own_gradients
+from sgnstats.capture.paths.job import Job
+from sgnstats.capture.paths.plan import direct_paths
+from sgnstats.capture.per_example.sample import ExampleSample, for_one_by_one
+from sgnstats.capture.probe import N_PROBED, chunk_size
+from sgnstats.capture.problem import Problem, is_stock_criterion
+from sgnstats.capture.request import Measurement, SharedGradients
+from sgnstats.capture.result import Examples
+from sgnstats.capture.trace.quiet import without_noise
+from sgnstats.tensors.rows import WORKSPACE
+
+_REPEAT = 2  # in the key of a pass; the draws take 0 and 1
+_NODES_AT_ONCE = 256
+_MEAN_OVER_TRACE = 10  # above this, centring on the mean takes too many of float32's digits
+
+
+def measure_examples(job: Job, measurement: Measurement) -> Examples:
+    """The first rank measures them for all."""
+    if not len(job.sample.order):
+        return Examples(reason="examples=0 asks for none")
+    team = job.request.team
+    examples = _Stage(job, measurement).first_that_works() if team.rank == 0 else None
+    return team.gathered(examples)[0]
+
+
+@dataclass(frozen=True)
+class _Stage:
+    job: Job
+    measurement: Measurement
+
+    @property
+    def problem(self) -> Problem:
+        return self.job.problem
+
+    @property
+    def is_separable(self) -> bool:
+        return self.job.findings.reduction is not None
+
+    def first_that_works(self) -> Examples:
+        reason = ""
+        for way in self._ways():
+            try:
+                examples = way()
+                # Examples that no draw held may have changed state, which is reset from now on.
+                return way() if self.problem.isolation.learn() else examples
+            except NotApplicable as refusal:
+                reason = str(refusal)
+            except Exception as error:  # the draws stand, whatever goes wrong here
+                reason = f"splitting a batch by example failed ({one_line(error)})"
+            self.problem.isolation.learn()  # a pass that broke off may leave more behind
+        return Examples(reason=reason)
+
+    def _ways(self) -> Iterator[Callable[[], Examples]]:
+        job = self.job
+        shared = self.measurement.shared
+        if shared is not None and np.isin(job.sample.order, shared.positions).all():
+            yield partial(self._from_path, shared)
+        quickest = terms.by_receptive_fields if self.problem.source.one_graph else terms.by_layers
+        yield partial(self._from_batches, quickest)
+        if self.is_separable:
+            for path in direct_paths(job, [(len(job.sample.order), 2)]):
+                yield partial(self._from_rows, partial(own_gradients, job, path, job.sample.order))
+        else:
+            yield partial(self._from_batches, terms.one_by_one)
+
+    def _tally(self, sample: ExampleSample) -> Tally:
+        job = self.job
+        if job.reference != "full":
+            return Tally(job.request, sample, None, self.problem.dtype)
+        draws = self.measurement.draws[0]
+        size = job.request.batches[0].shape[1]
+        rough_trace = size * draws.squares.sum(1).median()  # both times the loss's scale squared
+        is_cancelling = draws.reference @ draws.reference > _MEAN_OVER_TRACE * rough_trace
+        dtype = torch.float64 if is_cancelling else self.problem.dtype
+        return Tally(job.request, sample, draws.reference / job.findings.scale(size), dtype)
+
+    def _from_path(self, shared: SharedGradients) -> Examples:
+        """The Gram and the factored path have made the gradients already."""
+        sample = self.job.sample
+        places = np.searchsorted(shared.positions, sample.order)
+        positions = torch.as_tensor(places, device=self.problem.device)
+        if shared.products is not None:
+            has_reference = self.job.reference == "full"
+            summary = from_gram(shared.products, positions, sample, has_reference=has_reference)
+        else:
+            tally = self._tally(sample)
+            width = sum(block.shape.left + block.shape.right for block in shared.blocks.values())
+            for part in positions.split(max(1, WORKSPACE // max(width, 1))):
+                taken = {i: [block.take(part)] for i, block in shared.blocks.items()}
+                tally.add(Chunk.of_terms(len(part), taken))
+            summary = tally.summary()
+        how = "ghost norms" if shared.is_from_layers else "one by one"
+        return _examples(sample, [summary], f"own gradients, {how}")
+
+    def _from_rows(self, rows: Callable[[], Iterator[Tensor]]) -> Examples:
+        sample = self.job.sample
+        _require_room_to_write_out(sample)
+        tally = self._tally(sample)
+        for gradients in rows():
+            tally.add(Chunk.of_rows(gradients, self.problem.parameters))
+        return _examples(sample, [tally.summary()], "own gradients, one by one")
+
+    def _from_batches(self, way: Callable[[Problem, Experiment, int], Splitter]) -> Examples:
+        job = self.job
+        problem = self.problem
+        experiment = self._experiment(with_sites=way is terms.by_layers)
+        splitter = way(problem, experiment, job.request.budget)
+        del experiment  # and its graph
+        sample = job.sample
+        if splitter.from_outputs:
+            _require_room_to_write_out(sample)
+        if self.is_separable:
+            if splitter.from_outputs:
+                raise NotApplicable("a pass over one example costs less than one over its batch")
+            is_summed = job.findings.reduction == "sum"
+            summary = self._split(splitter, sample, self._any_batches(splitter), is_summed)
+            return _examples(sample, [summary], f"own gradients, {splitter.how}")
+        if splitter.is_one_by_one:
+            sample = for_one_by_one(job.request, sample)
+        is_summed = self._is_summed()
+        summaries = [
+            self._split(
+                splitter, sample, sample.real_batches(like, is_first_size=k == 0), is_summed
+            )
+            for k, like in enumerate(job.request.batches)
+        ]
+        examples = _examples(sample, summaries, f"terms of a batch, {splitter.how}")
+        return replace(examples, depends_on_size=True)
+
+    def _some_positions(self, n: int) -> np.ndarray:
+        return np.resize(self.job.sample.stream, n)
+
+    def _experiment(self, *, with_sites: bool) -> Experiment:
+        """On a few examples, or on a real micro-batch if the model runs on no other."""
+        problem = self.problem
+        with suppress(Exception):
+            return shuffled_twice(problem, self._some_positions(N_PROBED), with_sites=with_sites)
+        problem.isolation.learn()
+        size = len(problem.micro_batches(self.job.request.batches[0][0])[0])
+        return shuffled_twice(problem, self._some_positions(size), with_sites=with_sites)
+
+    def _any_batches(self, splitter: Splitter) -> list[np.ndarray]:
+        """For a separable loss, in which the size of a batch changes no example's gradient."""
+        job = self.job
+        problem = self.problem
+        size = job.request.batches[0].shape[1] // problem.accumulate
+        if splitter.is_one_by_one:
+            size = job.sample.group_size
+        elif problem.source.one_graph:
+            size = _NODES_AT_ONCE
+        elif not problem.is_half:
+            size = max(size, chunk_size(problem, job.probed, job.request.budget))
+        order = job.sample.order
+        # A batch of one example would meet the user's squeeze().
+        size = max(min(size, len(order)), 2) * problem.accumulate
+        return list(np.resize(order, (-(-len(order) // size), size)))
+
+    def _is_summed(self) -> bool:
+        """Whether a batch that is given twice has twice the gradient, and not the same."""
+        problem = self.problem
+        if problem.adds_micro_batches or is_stock_criterion(problem.loss_fn):
+            return problem.adds_micro_batches
+        few = self._some_positions(3)
+        sizes = []
+        try:
+            for positions in (few, np.tile(few, 2)):
+                with problem.fresh_pass():
+                    batch = problem.fetch(problem.source.index(positions))
+                    with without_noise():
+                        run = forward_pass(problem, batch, len(positions))
+                    sizes.append(run.gradient_size())
+        except Exception:  # it runs at no other size, so a mean and a sum are not different models
+            problem.isolation.learn()
+            return False
+        return sizes[1] > 2**0.5 * sizes[0]
+
+    def _split(
+        self, splitter: Splitter, sample: ExampleSample, batches: list[np.ndarray], is_summed: bool
+    ) -> Summary:
+        """Each example counts where it first comes. The first batch is checked."""
+        problem = self.problem
+        tally = self._tally(sample)
+        awaited = set(sample.order.tolist())
+        is_checked = True
+        for number, batch in enumerate(batches):
+            if awaited.isdisjoint(batch.tolist()):
+                continue
+            parts = problem.micro_batches(batch)
+            scale = 1 if is_summed else len(filled(batch))
+            with problem.fresh_pass(self.job.request.key(len(batch), number, _REPEAT)):
+                for part, run in zip(parts, micro_passes(problem, parts), strict=True):
+                    wanted = _first_seen(part.tolist(), awaited)
+                    for chunk in splitter.chunks(run, wanted, scale, is_checked=is_checked):
+                        tally.add(chunk)
+            is_checked = bool(splitter.from_outputs)  # hooks may act on rare batches only
+        return tally.summary()
+
+
+def _first_seen(positions: list[int], awaited: set[int]) -> np.ndarray:
+    """The slots of the awaited examples, which are then awaited no more."""
+    slots = []
+    for slot, position in enumerate(positions):
+        if position in awaited:
+            awaited.remove(position)
+            slots.append(slot)
+    return np.array(slots, dtype=np.int64)
+
+
+def _require_room_to_write_out(sample: ExampleSample) -> None:
+    if not sample.n_largest:
+        raise NotApplicable("memory_budget leaves no room to write out the examples' gradients")
+
+
+def _examples(sample: ExampleSample, summaries: list[Summary], method: str) -> Examples:
+    """With the examples in ascending order."""
+    held_out = sample.order[sample.n_pilot :]
+    sorting = {
+        **dict.fromkeys(
+            ("example_norm", "example_layer_norm", "example_share"), np.argsort(sample.order)
+        ),
+        "example_projection": np.argsort(held_out),
+    }
+    by_size = [
+        {
+            name: values.cpu().numpy()[sorting.get(name, ...)]
+            for name, values in summary.variables().items()
+        }
+        for summary in summaries
+    ]
+    return Examples(
+        positions=np.sort(sample.order), held_out=np.sort(held_out), by_size=by_size, method=method
+    )

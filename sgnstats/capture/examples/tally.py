@@ -1,0 +1,155 @@
+"""Reduce the examples' gradients as they come, so that none need be kept."""
+
+import torch
+from torch import Tensor
+
+from sgnstats.capture.examples.chunk import Chunk
+from sgnstats.capture.examples.summary import Moments, Summary, direction_weights, largest
+from sgnstats.capture.paths import gram_kernels
+from sgnstats.capture.per_example import ghost
+from sgnstats.capture.per_example.sample import ExampleSample
+from sgnstats.capture.request import Request
+from sgnstats.tensors.rows import WORKSPACE, pieces
+
+_MOST_WAITING = 2048  # examples
+_MOST_FOR_ALL_PAIRS = 512
+
+
+class Tally:
+    """Give :meth:`add` the sample's examples in order, in chunks of any size.
+
+    ``mean`` is the mean gradient of all data, if that is the reference. Products are in ``dtype``.
+    """
+
+    def __init__(
+        self, request: Request, sample: ExampleSample, mean: Tensor | None, dtype: torch.dtype
+    ) -> None:
+        problem = request.problem
+        self._request = request
+        self._problem = problem
+        self._sample = sample
+        self._mean = mean
+        self._dtype = dtype
+        self._room = request.budget // (8 * dtype.itemsize)  # entries
+        self._waiting: list[Chunk] = []
+        self._n_waiting = 0
+        self._entries_waiting = 0
+        self._n_done = 0
+        self._squares: list[Tensor] = []
+        self._moments: list[Moments] = []
+        self._along_mean: list[Tensor] = []
+        self._projections: list[Tensor] = []
+        self._spanning = problem.empty(0, problem.parameters.size)  # the largest of the pilot
+        self._spanning_squares = problem.empty(0, dtype=torch.float64)
+        # The rows along which each gradient is taken: the mean, if any, and later the axes.
+        self._directions = self._spanning if mean is None else mean[None].to(dtype)
+        self._n_means = len(self._directions)
+        self._has_axes = False
+        is_whole = len(sample.order) == len(problem.source) <= _MOST_FOR_ALL_PAIRS
+        self._all: list[Chunk] | None = [] if is_whole and mean is not None else None
+
+    def add(self, chunk: Chunk) -> None:
+        """Small chunks wait for others, since each reduction launches many operators."""
+        self._waiting.append(chunk)
+        self._n_waiting += chunk.n
+        self._entries_waiting += chunk.entries_held
+        is_full = self._entries_waiting >= min(WORKSPACE, self._room)
+        if (is_full or self._n_waiting >= _MOST_WAITING) and (
+            self._n_waiting >= self._sample.group_size
+        ):
+            self._reduce_whole_groups()
+
+    def _reduce_whole_groups(self) -> None:
+        chunk = Chunk.joined(self._waiting)
+        self._n_waiting = chunk.n % self._sample.group_size
+        end = chunk.n - self._n_waiting
+        self._waiting = [chunk.between(end, chunk.n)] if self._n_waiting else []
+        self._entries_waiting = sum(rest.entries_held for rest in self._waiting)
+        if end:
+            self._reduce(chunk.between(0, end), self._sample.group_size)
+
+    def _reduce(self, chunk: Chunk, group_size: int) -> None:
+        n_pilot = min(max(self._sample.n_pilot - self._n_done, 0), chunk.n)
+        if not n_pilot:
+            self._find_axes()
+        within, along = chunk.products(self._problem, group_size, self._directions, self._dtype)
+        squares = within.diagonal(dim1=2, dim2=3).flatten(1).T.contiguous()
+        self._squares.append(squares)
+        if group_size > 1:
+            earlier, later = torch.triu_indices(group_size, group_size, 1, device=within.device)
+            self._moments.append(Moments.of(within[:, :, earlier, later].flatten(1)))
+        self._along_mean.append(along[:, : self._n_means])
+        if not n_pilot:
+            self._projections.append(along[:, self._n_means :])
+        else:
+            self._keep_largest(chunk, squares[:n_pilot].sum(1))
+        if 0 < n_pilot < chunk.n:
+            self._find_axes()
+            axes = self._directions[self._n_means :]
+            held_out = chunk.between(n_pilot, chunk.n)
+            self._projections.append(held_out.products(self._problem, 1, axes, self._dtype)[1])
+        self._n_done += chunk.n
+        if self._all is not None:
+            self._all.append(chunk)
+            if sum(kept.entries_held for kept in self._all) > self._room:
+                self._all = None
+
+    def _keep_largest(self, chunk: Chunk, squares: Tensor) -> None:
+        n_kept = len(self._spanning)
+        candidates = torch.cat([self._spanning_squares, squares])
+        places = largest(candidates, self._sample.n_largest).sort().values
+        is_new = places >= n_kept
+        if bool(is_new.any()):
+            new = chunk.written_out(self._problem, places[is_new] - n_kept)
+            self._spanning = torch.cat([self._spanning[places[~is_new]], new])
+            self._spanning_squares = candidates[places]
+
+    def _find_axes(self) -> None:
+        if self._has_axes:
+            return
+        self._has_axes = True
+        spanning = self._spanning
+        gram = spanning.new_zeros(len(spanning), len(spanning), dtype=torch.float64)
+        for columns in pieces(spanning.shape[1], len(spanning), spanning):
+            wide = spanning[:, columns].double()
+            gram += wide @ wide.T
+        axes = direction_weights(gram).to(spanning.dtype) @ spanning
+        self._directions = torch.cat([self._directions, axes])
+        self._spanning = spanning[:0].clone()
+
+    def summary(self) -> Summary:
+        if self._waiting:
+            self._reduce_whole_groups()
+        for rest in self._waiting:
+            self._reduce(rest, rest.n)
+        squares = torch.cat(self._squares)
+        return Summary(
+            squares=squares,
+            moments=self._moments,
+            projections=torch.cat(self._projections),
+            covariance={} if self._mean is None else self._covariance(squares.sum(1), self._mean),
+        )
+
+    def _covariance(self, squares: Tensor, mean: Tensor) -> dict[str, Tensor]:
+        """From all pairs if they fit, and otherwise from |gᵢ - m|² = |gᵢ|² - 2 gᵢ · m + |m|²."""
+        mean_square = mean @ mean
+        gram = self._all_pairs()
+        if gram is None:
+            centred_squares = squares - 2 * torch.cat(self._along_mean)[:, 0] + mean_square
+            return gram_kernels.variance_facts(centred_squares, mean_square)
+        gram_kernels.centre(gram, gram.new_full((len(gram),), 1 / len(gram)))
+        return gram_kernels.covariance(gram, mean_square, self._request.options.spectrum)
+
+    def _all_pairs(self) -> Tensor | None:
+        if self._all is None:
+            return None
+        chunk = Chunk.joined(self._all)
+        n = chunk.n
+        if any(n * ghost.workspace(part, n, 0) > self._room for part in chunk.gradients.values()):
+            return None
+        gram = self._problem.empty(n, n, dtype=torch.float64).zero_()
+        for part in chunk.gradients.values():
+            piece = part.to(self._dtype)
+            piece = piece if ghost.keeps_factors(piece, n, 0) else piece.dense()
+            gram += ghost.group_products(piece, n)[0]
+        return gram

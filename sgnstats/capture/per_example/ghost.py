@@ -1,0 +1,267 @@
+"""Ghost norms: inner products of per-example gradients that need not be written out.
+
+Example i's gradient of a weight matrix is gᵢ = Σₜ uᵢₜvᵢₜᵀ over the T positions t at which it uses
+the layer: its tokens, or the places of a convolution's kernel. So
+
+    gᵢ · gⱼ = Σₛ Σₜ (uᵢₛ · uⱼₜ)(vᵢₛ · vⱼₜ),
+
+which takes T²(rows + columns) operations, against T · rows · columns to write gᵢ out. For T = 1
+this is Goodfellow's formula (arXiv:1510.01799). In an embedding, u is a token's unit vector. A tied
+weight has the positions of all its uses, so the sum holds their cross terms too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sgnstats.capture.costs import Costs
+from sgnstats.capture.per_example.factors import Dense, Lookup, Product, Term, summed
+from sgnstats.tensors.rows import self_product, starts_of
+
+_MOST_PADDING = 4  # positions that are held for each real one, where examples differ in length
+_RUN = 1 << 14  # entries that are summed in float32 before float64 takes over
+# Float32 has lost digits in a squared norm outside this range, or below this share of its terms.
+_SMALLEST_SQUARE = 1e-26
+_LARGEST_SQUARE = 1e30
+_CANCELLATION = 1e-2
+
+
+@dataclass(frozen=True)
+class Outer:
+    """Σₜ uₜvₜᵀ for each example. A position that an example lacks has v = 0."""
+
+    left: Tensor  # u as (example, position, row); or its token, as (example, position)
+    right: Tensor  # v as (example, position, column)
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.left.ndim == 2
+
+    def padded(self, n_positions: int) -> "Outer":
+        missing = n_positions - self.right.shape[1]
+        if not missing:
+            return self
+        margins = (0, 0, 0, missing)
+        left = pad(self.left, margins[2:] if self.has_tokens else margins)
+        return Outer(left, pad(self.right, margins))
+
+    def grouped(self, size: int) -> "Outer":
+        """With the positions of ``size`` consecutive examples laid end to end."""
+        left = self.left.unflatten(0, (-1, size)).flatten(1, 2)
+        return Outer(left, self.right.unflatten(0, (-1, size)).flatten(1, 2))
+
+
+@dataclass(frozen=True)
+class Ghost:
+    """One parameter's gradients in factors: a term with vectors, one with tokens, or both."""
+
+    terms: list[Outer]
+    n_rows: int
+
+    def __len__(self) -> int:
+        return len(self.terms[0].right)
+
+    @property
+    def n_columns(self) -> int:
+        return self.terms[0].right.shape[2]
+
+    @property
+    def n_positions(self) -> int:
+        return sum(term.right.shape[1] for term in self.terms)
+
+    @property
+    def entries_held(self) -> int:
+        return sum(term.left.numel() + term.right.numel() for term in self.terms)
+
+    @property
+    def form(self) -> tuple[int, list[bool]]:
+        """What two ghosts must share to be joined."""
+        return self.n_rows, [term.has_tokens for term in self.terms]
+
+    def take(self, examples: Tensor | slice) -> "Ghost":
+        terms = [Outer(term.left[examples], term.right[examples]) for term in self.terms]
+        return Ghost(terms, self.n_rows)
+
+    def to(self, dtype: torch.dtype) -> "Ghost":
+        terms = [
+            Outer(term.left if term.has_tokens else term.left.to(dtype), term.right.to(dtype))
+            for term in self.terms
+        ]
+        return Ghost(terms, self.n_rows)
+
+    def dense(self) -> Dense:
+        first = self.terms[0]
+        if first.has_tokens:
+            matrices = first.right.new_zeros(len(self), self.n_rows, self.n_columns)
+        else:
+            matrices = first.left.mT @ first.right
+        for term in self.terms:
+            if term.has_tokens:
+                example = torch.arange(len(self), device=matrices.device)
+                row = (example[:, None] * self.n_rows + term.left).flatten()
+                matrices.view(-1, self.n_columns).index_add_(0, row, term.right.flatten(0, 1))
+        return Dense(matrices.flatten(1))
+
+    def dot(self, directions: Tensor) -> Tensor:
+        """gᵢ · V = Σₜ uₜᵀVvₜ for each row V of ``directions``, as (example, direction)."""
+        like = self.terms[0].right
+        products = like.new_zeros(len(self), len(directions))
+        for k, direction in enumerate(directions):
+            matrix = direction.to(like.dtype).view(self.n_rows, self.n_columns)
+            for term in self.terms:
+                if term.has_tokens:
+                    by_entry = matrix[term.left].mul_(term.right)
+                elif self.n_rows < self.n_columns:
+                    by_entry = (term.right @ matrix.T).mul_(term.left)
+                else:
+                    by_entry = (term.left @ matrix).mul_(term.right)
+                products[:, k] += by_entry.sum((1, 2))
+        return products
+
+
+Gradients = Dense | Ghost  # of one parameter
+
+
+def as_gradients(terms: Sequence[Term]) -> Gradients:
+    """The sum of a parameter's uses, in factors if they all are."""
+    ghosts = [ghost for ghost in map(_as_ghost, terms) if ghost is not None]
+    if len(ghosts) < len(terms) or len({ghost.n_rows for ghost in ghosts}) > 1:
+        return summed(terms)
+    if len(ghosts) == 1:
+        return ghosts[0]
+    merged = []
+    for has_tokens in (False, True):
+        alike = [ghost.terms[0] for ghost in ghosts if ghost.terms[0].has_tokens == has_tokens]
+        if alike:
+            merged.append(_concatenated(alike, axis=1))
+    return Ghost(merged, ghosts[0].n_rows)
+
+
+def _concatenated(terms: list[Outer], axis: int) -> Outer:
+    left = torch.cat([term.left for term in terms], axis)
+    return Outer(left, torch.cat([term.right for term in terms], axis))
+
+
+def _as_ghost(term: Term) -> Ghost | None:
+    if isinstance(term, Lookup):
+        outer = _by_example(term.n, term.example, term.tokens, term.vectors)
+        return None if outer is None else Ghost([outer], term.n_tokens)
+    if not isinstance(term, Product):
+        return None
+    factors = [term.left, term.right_by_pair()]
+    left, right = reversed(factors) if term.transposed else factors
+    outer = _by_example(term.n, term.example, left, right)
+    return None if outer is None else Ghost([outer], left.shape[1])
+
+
+def _by_example(n: int, example: Tensor | None, left: Tensor, right: Tensor) -> Outer | None:
+    """From a list of pairs to (example, position). None if that would be mostly padding."""
+    if example is None:
+        return Outer(left.unflatten(0, (n, -1)), right.unflatten(0, (n, -1)))
+    counts = torch.bincount(example, minlength=n)
+    longest = int(counts.max())
+    if not 0 < n * longest <= _MOST_PADDING * len(example):
+        return None
+    if n * longest == len(example):
+        return _by_example(n, None, left, right)
+    position = torch.arange(len(example), device=example.device) - starts_of(counts)[example]
+    tables = [
+        factor.new_zeros(n, longest, *factor.shape[1:]).index_put_((example, position), factor)
+        for factor in (left, right)
+    ]
+    return Outer(*tables)
+
+
+def joined(parts: Sequence[Gradients]) -> Gradients:
+    """The examples of all parts, in order."""
+    ghosts = [part for part in parts if isinstance(part, Ghost)]
+    if len(ghosts) < len(parts) or any(ghost.form != ghosts[0].form for ghost in ghosts):
+        return Dense(torch.cat([part.dense().values for part in parts]))
+    terms = []
+    for alike in zip(*(ghost.terms for ghost in ghosts), strict=True):
+        longest = max(term.right.shape[1] for term in alike)
+        terms.append(_concatenated([term.padded(longest) for term in alike], axis=0))
+    return Ghost(terms, ghosts[0].n_rows)
+
+
+def keeps_factors(gradients: Gradients, group_size: int, n_directions: int) -> bool:
+    """Whether the products within groups and along directions are cheaper from the factors."""
+    if isinstance(gradients, Dense):
+        return False
+    costs = Costs.on(gradients.terms[0].right.device)
+    size = gradients.n_rows * gradients.n_columns
+    n_positions = gradients.n_positions
+    n_dense = sum(term.right.shape[1] for term in gradients.terms if not term.has_tokens)
+    n_pairs = group_size * n_positions**2  # for each example, as is all below
+    if n_pairs > size:  # they would take more room than the gradient
+        return False
+    products = n_pairs * gradients.n_columns + group_size * n_dense**2 * gradients.n_rows
+    products += n_directions * n_dense * size
+    from_factors = products * costs.product + 3 * n_pairs * costs.element
+    written_out = size * ((n_dense + group_size + n_directions) * costs.product + 3 * costs.element)
+    return from_factors < written_out
+
+
+def workspace(gradients: Gradients, group_size: int, n_directions: int) -> int:
+    """The entries that the products take for each example, the cheaper way."""
+    if isinstance(gradients, Dense):
+        return gradients.values.shape[1]
+    if keeps_factors(gradients, group_size, n_directions):
+        return gradients.n_positions * (
+            2 * group_size * gradients.n_positions + gradients.n_columns
+        )
+    return gradients.n_rows * gradients.n_columns
+
+
+def group_products(gradients: Gradients, size: int) -> Tensor:
+    """gᵢ · gⱼ within each ``size`` consecutive examples, as (group, i, j) in float64.
+
+    A group in which float32 may have lost the fourth digit of a norm is computed again in float64.
+    """
+    products, terms = _products(gradients, size)
+    if terms.dtype == torch.float64:
+        return products
+    squares = products.diagonal(dim1=1, dim2=2)
+    is_sound = (squares > _SMALLEST_SQUARE) & (squares < _LARGEST_SQUARE)
+    is_sound &= squares > _CANCELLATION * terms
+    is_doubtful = ~is_sound.all(1)
+    if bool(is_doubtful.any()):
+        examples = is_doubtful.repeat_interleave(size).nonzero().flatten()
+        products[is_doubtful], _ = _products(gradients.take(examples).to(torch.float64), size)
+    return products
+
+
+def _products(gradients: Gradients, size: int) -> tuple[Tensor, Tensor]:
+    """The products, and Σₜ |uₜ|²|vₜ|² as (group, i) in the precision that was used."""
+    if isinstance(gradients, Dense):
+        runs = gradients.values.unflatten(0, (-1, size)).split(_RUN, dim=2)
+        products = self_product(runs[0]).double()
+        for run in runs[1:]:
+            products += self_product(run)
+        return products, products.diagonal(dim1=1, dim2=2).to(gradients.values.dtype)
+    groups = [term.grouped(size) for term in gradients.terms]
+    like = groups[0].right
+    products = like.new_zeros(len(like), size, size, dtype=torch.float64)
+    terms = like.new_zeros(len(like), size)
+    for k, one in enumerate(groups):
+        for other in groups[k:]:
+            by_position = (one.right @ other.right.mT).mul_(_left_products(one, other))
+            by_example = by_position.unflatten(2, (size, -1)).sum(3).unflatten(1, (size, -1)).sum(2)
+            products += by_example
+            if other is one:
+                terms += by_position.diagonal(dim1=1, dim2=2).unflatten(1, (size, -1)).sum(2)
+            else:
+                products += by_example.mT
+    return products, terms
+
+
+def _left_products(one: Outer, other: Outer) -> Tensor:
+    """uₛ · uₜ as (group, s, t). If only one of the two has tokens, it is ``other``."""
+    if one.has_tokens:
+        return one.left[:, :, None] == other.left[:, None, :]
+    if other.has_tokens:
+        return one.left.gather(2, other.left[:, None, :].expand(-1, one.left.shape[1], -1))
+    return one.left @ other.left.mT
