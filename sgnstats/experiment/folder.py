@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from sgnstats._version import __version__
-from sgnstats.analysis import Analysis, analyze, plain
+from sgnstats.analysis import Analysis, analyze
+from sgnstats.analysis.result import plain
 from sgnstats.experiment.identity import digest_of
 from sgnstats.experiment.sweep import sweep_table
 from sgnstats.plot import figures, save_figure
@@ -95,6 +96,7 @@ def _bring_up_to_date(source: Path, venue: str) -> None:
     same = record if record and record["source"] == digest else {}
     if (
         same
+        and same["sgnstats_version"] == __version__  # another release may judge differently
         and same["venue"] == venue
         and all(Path(f"{stem}-{kind}.png").exists() for kind in same["figures"])
     ):

@@ -1,5 +1,6 @@
 """A run as a table for the terminal."""
 
+from math import isfinite, isnan, nan
 from typing import Any
 
 from rich import box
@@ -20,13 +21,14 @@ def summary(run: Run) -> Table:
             every[round(i * (len(every) - 1) / (_MOST_COLUMNS - 1))] for i in range(_MOST_COLUMNS)
         )
     )
-    stages = [run.analysis.stages[step] for step in steps]
+    rows = [run.analysis.stages[step].row() for step in steps]
     caption = (
         f"{noise.sizes['draw']:,} draws a step; path: {noise.attrs['method']}; reference: "
         f"{noise.attrs['reference']}. A fit with p ≤ 0.05 is rejected; * marks the lowest AIC."
+        f"\n\nAt {run.analysis.label}: {run.analysis.reason}"
     )
     table = Table(
-        title=Text(run.title), caption=caption, box=box.SIMPLE_HEAD, caption_justify="left"
+        title=Text(run.title), caption=Text(caption), box=box.SIMPLE_HEAD, caption_justify="left"
     )
     table.add_column("")
     for step in steps:
@@ -56,22 +58,27 @@ def summary(run: Run) -> Table:
     table.add_section()
     for family in FOR_RUNS:
         label = {"chi2": "chi² (norm)", "chi": "chi² (square)"}.get(family, family)
-        add(
-            f"p, {label}",
-            (
-                f"{'*' * bool(s.fits.at[family, 'best'])}{s.fits.at[family, 'pvalue']:.3f}"
-                if family in s.fits.index
-                else ""
-                for s in stages
-            ),
-        )
-    if any(s.gaussian for s in stages):
-        add("p, Gaussian noise", (f"{s.gaussian.pvalue:.3f}" if s.gaussian else "" for s in stages))
+        add(f"p, {label}", (_fit_cell(row, family) for row in rows))
+    if any(isfinite(row["gaussian_pvalue"]) for row in rows):
+        add("p, Gaussian noise", (_cell(row["gaussian_pvalue"], ".3f") for row in rows))
     table.add_section()
-    add("tail index (Hill)", (f"{s.tail.alpha:.3g}" if s.tail else "no tail" for s in stages))
-    add(
-        "  95% interval",
-        (f"{s.tail.ci[0]:.3g}–{s.tail.ci[1]:.3g}" if s.tail else "" for s in stages),
-    )
-    add("verdict", (s.verdict for s in stages))
+    add("tail index (Hill)", (_cell(row["alpha"], ".3g") for row in rows))
+    add("  95% interval", map(_interval_cell, rows))
+    if any(row["n_half"] for row in rows):
+        add("spread / Gaussian's", (_cell(row["gaussian_ratio"], ".3g") for row in rows))
+        add("examples in half the noise", (str(row["n_half"] or "") for row in rows))
+    add("verdict", (row["verdict"] for row in rows))
     return table
+
+
+def _cell(value: float, form: str) -> str:
+    return "" if isnan(value) else format(value, form)
+
+
+def _fit_cell(row: dict[str, Any], family: str) -> str:
+    mark = "*" if row["best_fit"] == family else ""
+    return mark + _cell(row.get(f"p_{family}", nan), ".3f")
+
+
+def _interval_cell(row: dict[str, Any]) -> str:
+    return "" if isnan(row["alpha"]) else f"{row['alpha_low']:.3g}–{row['alpha_high']:.3g}"

@@ -150,10 +150,12 @@ def sweep_table(folder: Path) -> pd.DataFrame:
     records = {p.stem: _read(p) for p in sorted((folder / "runs").glob("[!.]*.json"))}
     given = {key for record in records.values() for key in record["given"]} - {"measure_at"}
     keys = [key for key in Settings.model_fields if key in given or key in _ALWAYS_SHOWN]
+    if len({record["sgnstats_version"] for record in records.values()}) > 1:
+        keys.append("sgnstats_version")  # releases may judge differently, so they are not pooled
     rows = [
         {
             "run": name,
-            **{key: record["settings"].get(key) for key in keys},
+            **{key: record["settings"].get(key, record.get(key)) for key in keys},
             "derived_seed": record["derived_seed"],
             "status": "failed" if record["error"] else "finished",
             "error": record["error"],

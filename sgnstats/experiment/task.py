@@ -17,6 +17,10 @@ from sgnstats._version import __version__
 from sgnstats.stats.fits.fitting import FOR_RUNS
 from sgnstats.workloads.settings import Settings
 
+_COLUMNS = [
+    *"verdict alpha alpha_low alpha_high n_tail gaussian_ratio n_half tail_sample best_fit".split(),
+    *(f"{statistic}_{family}" for statistic in ("p", "qq") for family in FOR_RUNS),
+]
 _ONE_AT_A_TIME = threading.Lock()  # torch's generator and thread count belong to the process
 
 
@@ -83,34 +87,21 @@ def summary_rows(noise: xr.Dataset, seed: int) -> list[dict[str, Any]]:
     """A run's numbers, one row per measured step."""
     from sgnstats.analysis import analyze
 
+    analysis = analyze(noise.drop_vars("layer_norm"), families=FOR_RUNS, rng=seed)
     rows = []
-    for step, stage in analyze(
-        noise.drop_vars("layer_norm"), families=FOR_RUNS, rng=seed
-    ).stages.items():
+    for step, stage in analysis.stages.items():
         at = noise.sel(step=step)
-        tail = stage.tail
-        fits = stage.fits.reindex(FOR_RUNS, columns=["pvalue", "qq_correlation"])  # NaN if dead
+        scalars = {
+            str(name): value.item() for name, value in at.data_vars.items() if not value.ndim
+        }
+        row = stage.row()
         rows.append(
             {
                 "step": step,
-                **{
-                    str(name): value.item()
-                    for name, value in at.data_vars.items()
-                    if value.ndim == 0
-                },
+                **scalars,
                 "median_norm": float(at["norm"].median()),
-                "verdict": stage.verdict,
-                **dict(
-                    zip(
-                        ("alpha", "alpha_low", "alpha_high"),
-                        (tail.alpha, *tail.ci) if tail else [np.nan] * 3,
-                        strict=True,
-                    )
-                ),
-                "best_fit": next(iter(stage.fits.index), ""),
-                **{f"p_{family}": float(fits.at[family, "pvalue"]) for family in FOR_RUNS},
-                **{f"qq_{family}": float(fits.at[family, "qq_correlation"]) for family in FOR_RUNS},
-                "p_gaussian": stage.gaussian.pvalue if stage.gaussian else np.nan,
+                **{column: row.get(column, np.nan) for column in _COLUMNS},  # NaN if dead
+                "p_gaussian": row["gaussian_pvalue"],
             }
         )
     return rows

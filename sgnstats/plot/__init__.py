@@ -3,6 +3,7 @@
 from sgnstats.plot.distribution import histogram, qq
 from sgnstats.plot.figures import overview, qq_grid
 from sgnstats.plot.files import save_figure
+from sgnstats.plot.log import trend
 from sgnstats.plot.style import paper
 from sgnstats.plot.systems import explanation, heatmap, phase_portrait
 from sgnstats.plot.tail import hill, mean_residual_life, survival
@@ -20,4 +21,5 @@ __all__ = [
     "qq_grid",
     "save_figure",
     "survival",
+    "trend",
 ]

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sgnstats.analysis import Analysis, analyze
-from sgnstats.plot import distribution, style, tail
+from sgnstats.plot import distribution, log, style, tail
 from sgnstats.stats.fits.fitting import FOR_RUNS
 from sgnstats.stats.fits.qq import qq_points
 from sgnstats.stats.samples import UnusableSample
@@ -79,19 +79,40 @@ def _label(ax: Axes, pvalue: float, upper_left: bool) -> None:
 
 
 def overview(analysis: Analysis, *, venue: str = "icml") -> Figure:
-    """Six views of one sample: histogram, the two best fits' QQ plots, and three of the tail."""
-    values, best = analysis.values, list(analysis.fits.index[:3])
+    """One sample's histogram and best fits, three views of its tail, and any trend of its log."""
+    best = list(analysis.fits.index[:3])
+    n_rows = 2 if analysis.trend is None else 3
     with style.paper(venue):
-        figure = style.new_figure(4)
-        top, bottom = figure.subplots(2, 3)
-        distribution.histogram(values, best, ax=top[0])
-        for family, ax in zip([*best, "normal"], top[1:], strict=False):
-            distribution.qq(values, family, ax=ax)
-        tail.survival(values, best[:2], tail=analysis.tail, ax=bottom[0])
-        tail.mean_residual_life(values, ax=bottom[2])
+        figure = style.new_figure(2 * n_rows)
+        grid = figure.add_gridspec(n_rows, 3)
+        if analysis.trend is not None:
+            log.trend(analysis, ax=figure.add_subplot(grid[0, :]))
+        shape = [figure.add_subplot(grid[-2, column]) for column in range(3)]
+        views = [figure.add_subplot(grid[-1, column]) for column in range(3)]
+        distribution.histogram(analysis.values, best, ax=shape[0])
+        for family, ax in zip([*best, "normal"], shape[1:], strict=False):
+            distribution.qq(analysis.values, family, ax=ax)
+        tail.survival(analysis, ["lognormal", "weibull"], ax=views[0])
+        tail.mean_residual_life(analysis, ax=views[2])
         try:
-            tail.hill(values, tail=analysis.tail, ax=bottom[1])
+            tail.hill(analysis, ax=views[1])
         except UnusableSample:
-            bottom[1].set_axis_off()
-            bottom[1].text(0.5, 0.5, "No usable tail", ha="center", va="center")
+            views[1].set_axis_off()
+            views[1].text(0.5, 0.5, "No usable tail", ha="center", va="center")
+        fitted, judged = _sample_names(analysis)
+        shape[0].set_xlabel(fitted)
+        views[0].set_xlabel(f"{judged}, x")
     return figure
+
+
+def _sample_names(analysis: Analysis) -> tuple[str, str]:
+    """What was fitted, and what the tail was judged on."""
+    fitted = "Value" if analysis.tail_sample == "values" else "Noise norm"
+    if analysis.trend is not None:
+        fitted += " over its trend"
+    if analysis.tail is None:
+        return fitted, fitted
+    judged = "Example's norm" if analysis.tail_sample == "examples" else fitted
+    if analysis.tail_sample == "projections":
+        judged = "Leading projection"
+    return fitted, judged + (" less offset" if analysis.tail.offset else "")

@@ -1,4 +1,7 @@
-"""Diagnostic plots of a tail. Signed values are taken by their size."""
+"""Diagnostic plots of a tail. Signed values are taken by their size.
+
+Given a noise dataset or an analysis, they show the sample that its verdict rests on.
+"""
 
 from collections.abc import Sequence
 from itertools import cycle
@@ -7,10 +10,24 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from sgnstats.analysis import Analysis, analyze
 from sgnstats.plot import style
 from sgnstats.stats.fits.fitting import family_name
+from sgnstats.stats.labelled import is_dataset
+from sgnstats.stats.samples import as_sample
 from sgnstats.stats.tails import curves
 from sgnstats.stats.tails.index import TailIndex
+
+
+def _judged(x: Any, tail: TailIndex | None) -> tuple[Any, TailIndex | None]:
+    if is_dataset(x):
+        as_sample(x)  # refuses several steps
+        x = analyze(x.drop_vars("layer_norm", errors="ignore"), families=["normal"], n_resamples=0)
+    if not isinstance(x, Analysis):
+        return x, tail
+    if x.tail is None:
+        return x.values, tail
+    return x.tail_values, tail or x.tail
 
 
 def survival(
@@ -21,7 +38,9 @@ def survival(
     ax: Axes | None = None,
 ) -> Axes:
     """The survival function on log-log axes, with fitted families and an estimated power law."""
-    ax, (values, shares) = style.axes(ax), curves.survival(x)
+    ax = style.axes(ax)
+    x, tail = _judged(x, tail)
+    values, shares = curves.survival(x)
     ax.loglog(
         values, shares, "o", color=style.DATA, markersize=2, markeredgewidth=0, label="Sample"
     )
@@ -64,11 +83,13 @@ def hill(
     x: Any, *, tail: TailIndex | None = None, confidence: float = 0.95, ax: Axes | None = None
 ) -> Axes:
     """Hill's estimate against the size of the tail. A power law shows as a level stretch."""
+    x, tail = _judged(x, tail)
     curve = curves.hill_curve(x, confidence)
     ax = _with_interval(curve, ax, confidence)
     ax.axhline(2, label="α = 2", **style.LINES[2])
     if tail is not None:
-        ax.axvline(tail.n_tail, label="Chosen tail", **style.LINES[0])
+        label = f"Reported, α = {tail.alpha:.3g}"
+        ax.plot(tail.n_tail, tail.alpha, "o", color=style.COLOURS[0], markersize=4, label=label)
     ax.set(
         xscale="log",
         xlabel="Values in the tail",
@@ -81,6 +102,7 @@ def hill(
 
 def mean_residual_life(x: Any, *, confidence: float = 0.95, ax: Axes | None = None) -> Axes:
     """The mean excess over a threshold: level for an exponential tail, rising for a power law."""
+    x, _ = _judged(x, None)
     ax = _with_interval(curves.mean_residual_life(x, confidence), ax, confidence)
     ax.set(xlabel="Threshold", ylabel="Mean excess")
     ax.legend(loc="best")

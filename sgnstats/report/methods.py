@@ -11,13 +11,26 @@ _OPTIMIZERS = {
     "adam": "Adam",
     None: "projected SGD",
 }
-STATISTICS = (
+_FITS = (
     "Families were fitted by maximum likelihood (the stable law by regression on the "
-    "characteristic function) and tested with the "
-    "Anderson-Darling statistic, by a parametric bootstrap that refits each of 999 resamples. The "
-    "tail index is Hill's, above a threshold "
-    "chosen by the double bootstrap. The verdict rests on a fixed share of the largest values."
+    "characteristic function) and tested with the Anderson-Darling statistic, by a parametric "
+    "bootstrap that refits each of 999 resamples."
 )
+_TAIL = (
+    "The tail index is Hill's, on the largest min(n/8, 3.2 √n) of n values, or fewer where spikes "
+    "stand above a bulk, and after any offset. Its interval allows for the estimator's bias. A "
+    "tail is called heavy if that interval lies below 2, the tail is not cut off, and no lognormal "
+    "or Weibull law explains it."
+)
+_TAIL_OF_FIRST_RELEASE = (
+    "The tail index is Hill's, above a threshold chosen by the double bootstrap, and the verdict "
+    "rests on a fixed share of the largest values. Both were stored by sgnstats 0.1.0, which took "
+    "them from the draws and did not remove trends, so they may be wrong: run or analyse again."
+)
+
+
+def statistics(*, is_current: bool) -> str:
+    return f"{_FITS} {_TAIL if is_current else _TAIL_OF_FIRST_RELEASE}"
 
 
 def methods(record: dict[str, Any]) -> str:
@@ -67,7 +80,14 @@ def _sentences(record: dict[str, Any], known: dict[str, Any]) -> Iterator[str]:
         )
     else:
         yield f"The sample holds {n:,} values."
-    yield STATISTICS
+    if record.get("tail_sample") in ("examples", "projections") and known:
+        yield (
+            "The tail was judged on the norms of single examples' gradients and along their leading "
+            "directions; the fits are those of the batches."
+        )
+    if trend := record.get("trend"):
+        yield f"Each value was divided by the rolling median of up to {trend['window']} values."
+    yield statistics(is_current="tail_sample" in record)
     versions = {
         "sgnstats_version": record["sgnstats_version"],
         **{k: v for k, v in known.items() if k.endswith("_version")},

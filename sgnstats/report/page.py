@@ -7,8 +7,9 @@ from typing import Any
 import jinja2
 import pandas as pd
 
+from sgnstats.analysis.rows import summary_row
 from sgnstats.plot import save_figure
-from sgnstats.report.methods import STATISTICS, methods
+from sgnstats.report.methods import methods, statistics
 from sgnstats.store.atomic import write_text
 from sgnstats.store.export import cell, latex, write_csv
 
@@ -23,45 +24,46 @@ _CAPTIONS = {
         "band 95% of the time."
     ),
     "overview": (
-        "The histogram, QQ plots of the two best fits, the survival function, the Hill plot and "
-        "the mean excess (of the last step that has noise, if there are several)."
+        "The histogram and QQ plots of the two best fits. Below them, the survival function, the "
+        "Hill plot and the mean excess of the sample that the verdict rests on. A log with a trend "
+        "is shown first, with its rolling median. Of several steps or runs, this is the last."
     ),
     "sweep": "Hill's tail index along training. Points are medians over seeds, and bands span the seeds.",
 }
 _TABLES = {
-    "summary": "Verdicts and tail indices, with 95% intervals",
+    "summary": (
+        "Verdicts and tail indices, with 95% intervals. The spread of the examples' squared norms "
+        "is given over that of Gaussian noise of the same covariance"
+    ),
     "fits": "Fitted families, best first by AIC. The best may still be rejected (p ≤ 0.05)",
-    "layers": "Tail indices by layer",
+    "layers": "Tail indices by layer, from the same share of each layer's examples",
     "medians": "Medians over seeds, and how many seeds got each verdict",
 }
+_SUMMARY = {
+    "verdict": "verdict",
+    "alpha": "tail index",
+    "alpha_low": "low",
+    "alpha_high": "high",
+    "n_tail": "in tail",
+    "gaussian_ratio": "spread / Gaussian",
+    "n_half": "in half the noise",
+    "best_fit": "best fit",
+    "gaussian_pvalue": "p, Gaussian noise",
+}
+_NUMBERS = {
+    **dict.fromkeys(["alpha", "alpha_low", "alpha_high", "gaussian_ratio"], "float"),
+    **dict.fromkeys(["n_tail", "n_half"], "Int64"),
+}
+_OPTIONAL = ("gaussian_ratio", "n_half", "gaussian_pvalue")
 _MOST_ROWS = 300  # on the page; the files hold all
 
 
 def _tables(name: str, record: dict[str, Any]) -> dict[str, pd.DataFrame]:
     summary, fits = [], []
     for stage in record["stages"] or [record]:
-        place, tail = (
-            {"run": name, **({"stage": stage["label"]} if stage["label"] else {})},
-            stage["tail"] or {},
-        )
-        index = dict(
-            zip(
-                ("tail index", "low", "high"),
-                map(float, (tail.get("alpha", "nan"), *tail.get("ci", ["nan"] * 2))),
-                strict=True,
-            )
-        )
-        gaussian = {"p, Gaussian noise": stage["gaussian"]["pvalue"]} if stage["gaussian"] else {}
-        summary.append(
-            {
-                **place,
-                "n": stage["n"],
-                "verdict": stage["verdict"],
-                **index,
-                "best fit": stage["fits"][0]["family"] if stage["fits"] else "",
-                **gaussian,
-            }
-        )
+        place = {"run": name, **({"stage": stage["label"]} if stage["label"] else {})}
+        row = summary_row(stage)
+        summary.append({**place, "n": stage["n"], **{key: row[key] for key in _SUMMARY}})
         columns = {
             "family": "family",
             "delta_aic": "AIC - best",
@@ -74,16 +76,17 @@ def _tables(name: str, record: dict[str, Any]) -> dict[str, pd.DataFrame]:
             {**place, **{title: fit[key] for key, title in columns.items()}}
             for fit in stage["fits"]
         ]
-    tables = {"summary": pd.DataFrame(summary), "fits": pd.DataFrame(fits)}
+    tables = {"summary": _titled(pd.DataFrame(summary)), "fits": pd.DataFrame(fits)}
     if record["layers"]:
-        titles = {"alpha": "tail index", "alpha_low": "low", "alpha_high": "high"}
-        layers = (
-            pd.DataFrame(record["layers"])
-            .drop(columns="reason")
-            .astype(dict.fromkeys(titles, float))
-        )
-        tables["layers"] = layers.rename(columns=titles)
+        tables["layers"] = _titled(pd.DataFrame(record["layers"]).drop(columns="reason"))
     return tables
+
+
+def _titled(table: pd.DataFrame) -> pd.DataFrame:
+    """With a reader's names, and without the optional columns that are empty."""
+    numbers = {key: kind for key, kind in _NUMBERS.items() if key in table}
+    empty = [key for key in _OPTIONAL if key in table and table[key].isna().all()]
+    return table.astype(numbers).drop(columns=empty).rename(columns=_SUMMARY)
 
 
 def _section(
@@ -185,7 +188,7 @@ def _sweep_section(folder: Path, table: pd.DataFrame, venue: str) -> dict[str, A
     save_figure(sweep_figure(done, keys, venue=venue), folder / "sweep")
     text = (
         f"Each run's settings and seed are in results.csv, and its provenance in its noise file. "
-        f"{STATISTICS}"
+        f"{statistics(is_current='tail_sample' in done)}"
     )
     return _section(
         folder,

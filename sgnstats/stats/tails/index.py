@@ -45,6 +45,7 @@ class TailIndex(Result):
     confidence: Any
     block_size: Any
     at_bound: Any  # the estimate or its threshold lies on the edge of what was searched
+    offset: Any = None  # that was taken from the values first; the threshold is without it
     scale: Any = None  # of the generalised Pareto law
     statistic: Any = None  # plfit's Kolmogorov-Smirnov distance
     pvalue: Any = None  # of the power law, by plfit's bootstrap

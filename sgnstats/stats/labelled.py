@@ -1,0 +1,183 @@
+"""The one layer that knows noise datasets. The statistics beneath it see plain arrays.
+
+Datasets are recognised by their behaviour, so that a plain sample never waits for xarray to load.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from sgnstats.stats.samples import UnusableSample, along_axis, as_array
+
+R = TypeVar("R")
+STAGES = ("step", "batch_size")  # the dimensions that may stand before a sample's own
+_SAMPLE_DIMS = ("draw", "example")
+_RARE_REUSE = 0.05  # the draws' slots over the examples, below which few draws share an example
+
+
+def is_dataset(x: Any) -> bool:
+    return hasattr(x, "data_vars")
+
+
+def dims_of(x: Any) -> tuple[str, ...]:
+    return tuple(getattr(x, "dims", ()))
+
+
+def variable(x: Any, *names: str) -> Any:
+    """The first of these variables that a dataset has, or None. Anything else is itself."""
+    if not is_dataset(x):
+        return x
+    return next((x[name] for name in names if name in x), None)
+
+
+def sample_axis(x: Any, axis: int | None) -> int | None:
+    """The default axis 0 stands for a labelled array's draws or examples, wherever they lie."""
+    own = [dim for dim in dims_of(x) if dim in _SAMPLE_DIMS]
+    return dims_of(x).index(own[0]) if axis == 0 and own else axis
+
+
+def along(estimate: Callable[[np.ndarray], R], x: Any, axis: int | None) -> R:
+    """``estimate`` of each sample along ``axis``. Of a labelled array, the other labels are kept."""
+    axis = sample_axis(x, axis)
+    result = along_axis(estimate, as_array(x), axis)
+    dims = dims_of(x)
+    if axis is None or len(dims) < 2:
+        return result
+    return _labelled_like(result, x.isel({dims[axis]: 0}, drop=True))
+
+
+def per_stage(estimate: Callable[[Any], R], noise: Any) -> R:
+    """``estimate`` of each step and batch size of a dataset, stacked and labelled."""
+    dims = [dim for dim in STAGES if dim in noise["norm"].dims]
+    if not dims:
+        return estimate(noise)
+    like = noise["norm"].isel(draw=0, drop=True).transpose(*dims)
+    places = np.moveaxis(np.indices(like.shape), 0, -1)
+
+    def at(place: np.ndarray) -> R:
+        return estimate(noise.isel(dict(zip(dims, place, strict=True))))
+
+    return _labelled_like(along_axis(at, places, -1), like)
+
+
+def _labelled_like(result: Any, like: Any) -> Any:
+    def labelled(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(labelled, value))
+        if isinstance(value, np.ndarray) and value.shape == like.shape:
+            return type(like)(value, coords=like.coords, dims=like.dims)
+        return value
+
+    return replace(result, **{f.name: labelled(getattr(result, f.name)) for f in fields(result)})
+
+
+@dataclass(frozen=True)
+class Projections:
+    values: np.ndarray  # (vector, direction); no vector helped to find its own directions
+    norms: np.ndarray  # of the same vectors
+
+
+@dataclass(frozen=True, kw_only=True)
+class TailSample:
+    """Independent norms, from which the tail of one step's noise can be judged."""
+
+    name: str  # "examples" or "draws"
+    norms: np.ndarray
+    layer_norms: np.ndarray | None = None  # (norm, layer)
+    projections: Projections | None = None
+    product_variance: float = np.nan  # of the inner product of two of the vectors
+    layer_product_variances: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
+
+
+def tail_sample(stage: Any) -> TailSample:
+    """The examples' norms; failing those, draws that share no example.
+
+    A mean of b terms has the tail index of one term. But draws from a finite data set reuse its
+    examples, and then their largest values are all the same few examples over again.
+    """
+    if _has(stage, "example_norm"):
+        return _examples(stage)
+    if _has(stage, "example_share") and _has(stage, "trace"):
+        shares = stage["example_share"].dropna("example").values
+        return TailSample(
+            name="examples",
+            norms=np.sqrt(shares * len(shares) * float(stage["trace"])),
+            notes=("The examples' norms are about their mean gradient, from example_share.",),
+        )
+    chosen = _independent_draws(stage)
+    n_draws = stage.sizes["draw"]
+    note = f"There are no example norms, so the tail is that of {len(chosen):,} draws that share no example."
+    return TailSample(
+        name="draws",
+        norms=stage["norm"].values[chosen],
+        layer_norms=_by_layer(stage, "layer_norm", chosen),
+        notes=(note,) if len(chosen) < n_draws else (),
+    )
+
+
+def _has(stage: Any, name: str) -> bool:
+    """In a stack, a step that lacks a variable holds NaN."""
+    return name in stage and not bool(stage[name].isnull().all())
+
+
+def _by_layer(stage: Any, name: str, rows: np.ndarray) -> np.ndarray | None:
+    return stage[name].transpose(..., "layer").values[rows] if _has(stage, name) else None
+
+
+def _examples(stage: Any) -> TailSample:
+    norms = stage["example_norm"]
+    measured = np.flatnonzero(norms.notnull().values)
+    projections = None
+    if _has(stage, "example_projection"):
+        held_out = stage["example_projection"].dropna("held_out", how="all")
+        held_out = held_out.dropna("axis", how="all").transpose("held_out", "axis")
+        own_norms = norms.sel(example=held_out["held_out"].values)
+        projections = Projections(held_out.values, own_norms.values)
+    by_layer = variable(stage, "layer_product_variance")
+    return TailSample(
+        name="examples",
+        norms=norms.values[measured],
+        layer_norms=_by_layer(stage, "example_layer_norm", measured),
+        projections=projections,
+        product_variance=float(stage.get("product_variance", np.nan)),
+        layer_product_variances=None if by_layer is None else by_layer.values,
+    )
+
+
+def _independent_draws(stage: Any) -> np.ndarray:
+    """All of them where there is no finite data set, as in graphon SGD."""
+    n_draws = stage.sizes["draw"]
+    if "batch" in stage and bool((stage["batch"] >= 0).any()):
+        return _disjoint(stage["batch"].transpose("draw", "slot").values)
+    if "n_examples" not in stage.attrs:
+        return np.arange(n_draws)
+    n_examples = stage.attrs["n_examples"]
+    batch_size = (
+        stage["batch_size"].item() if "batch_size" in stage.coords else stage.attrs["batch_size"]
+    )
+    are_known = not isinstance(n_examples, str) and not isinstance(batch_size, str)
+    if are_known and n_draws * batch_size <= _RARE_REUSE * n_examples:
+        return np.arange(n_draws)
+    raise UnusableSample(reused("the draws reuse examples"))
+
+
+def _disjoint(batches: np.ndarray) -> np.ndarray:
+    """Each draw that shares no example with one chosen before it."""
+    used: set[int] = set()
+    chosen = []
+    for draw, batch in enumerate(batches):
+        members = set(batch[batch >= 0].tolist())
+        if used.isdisjoint(members):
+            used |= members
+            chosen.append(draw)
+    return np.array(chosen)
+
+
+def reused(cause: str) -> str:
+    return (
+        f"The tail cannot be told: there are no example norms, and {cause}, which hides a heavy "
+        "tail. Capture again with the default examples=."
+    )

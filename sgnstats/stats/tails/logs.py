@@ -1,0 +1,91 @@
+"""The verdict on values of unknown origin, which may have been logged along a run."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from sgnstats.stats import rounding
+from sgnstats.stats.samples import share
+from sgnstats.stats.tails import artefacts
+from sgnstats.stats.tails.directions import cross_projections, judge_vectors
+from sgnstats.stats.tails.noise import NoiseTail, gaussian_ratio
+from sgnstats.stats.tails.verdict import MIN_VALUES, Verdict, inconclusive, judge
+from sgnstats.stats.trend import Trend, find_trend, order_of
+
+_PARTNERS = 8  # each vector is multiplied with so many others
+
+
+def judge_log(x: np.ndarray, seed: int, confidence: float = 0.95) -> tuple[Verdict, Trend | None]:
+    """The verdict on the values about their trend, if they have one. ``x`` may hold overflows."""
+    is_finite = np.isfinite(x)
+    finite = x[is_finite]
+    spread = rounding.dithered(finite, np.random.default_rng(seed))
+    if reason := _hidden_by_logging(finite, spread):
+        return inconclusive(reason), None
+    trend = find_trend(_in_own_order(finite, spread))
+    if trend is None:
+        return judge(x, confidence=confidence, seed=seed), None
+    ratios = np.append(trend.ratios, x[~is_finite])
+    verdict = judge(ratios, what="values about the trend", confidence=confidence, seed=seed)
+    if lost := _lost_about_trend(trend, finite):
+        verdict = inconclusive(lost)
+    return replace(verdict, notes=(trend.describe(), *verdict.notes)), trend
+
+
+def judge_logged_vectors(
+    vectors: np.ndarray, n_overflows: int, seed: int
+) -> tuple[NoiseTail, Trend | None]:
+    """The vectors are centred on their median: a mean that outliers dominate would be an offset."""
+    trend = find_trend(np.linalg.norm(vectors, axis=1))
+    if trend is not None:
+        vectors = (vectors / trend.level[:, None])[trend.kept]
+    centred = vectors - np.median(vectors, axis=0)
+    norms = np.linalg.norm(centred, axis=1)
+    verdict = judge_vectors(
+        np.append(norms, np.full(n_overflows, np.inf)),
+        cross_projections(centred, norms),
+        what="norms" if trend is None else "norms about the trend",
+        is_log=True,
+        seed=seed,
+    )
+    if trend is not None:
+        verdict = replace(verdict, notes=(trend.describe(), *verdict.notes))
+    # Partners are far apart, since neighbours along a run are alike.
+    lags = np.linspace(len(norms) / 4, len(norms) / 2 - 1, _PARTNERS).astype(int)
+    products = [np.einsum("ij,ij->i", centred[lag:], centred[:-lag]) for lag in lags]
+    ratio = gaussian_ratio(norms, float(np.var(np.concatenate(products))))
+    return NoiseTail(verdict=verdict, gaussian_ratio=ratio), trend
+
+
+def _in_own_order(x: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """Spreading sorted values over their cells must not make them look like a trend."""
+    return spread if order_of(x) == "unsorted" else x
+
+
+def _hidden_by_logging(x: np.ndarray, spread: np.ndarray) -> str:
+    """Why the log cannot show its tail, or nothing."""
+    if np.count_nonzero(x) < MIN_VALUES:
+        return ""
+    if n_piled := artefacts.n_piled_at_top(abs(spread)):
+        return (
+            f"{share(n_piled / len(x))} of the values are piled up at {abs(x).max():.4g}, as after "
+            "clipping, so the tail above that is unknown. Log the norm before it is clipped: "
+            "clip_grad_norm_ returns it."
+        )
+    return artefacts.smoothing(_in_own_order(x, spread))
+
+
+def _lost_about_trend(trend: Trend, logged: np.ndarray) -> str:
+    """Why the values about the trend do not show the noise, or nothing."""
+    if np.mean(trend.logged == trend.level + trend.centre) > 0.5:
+        return "The values follow a smooth curve, with too little noise about it to judge a tail."
+    cell_widths = rounding.spacing(logged)
+    if cell_widths is None:
+        return ""
+    n_coarse = np.count_nonzero((trend.level < cell_widths) | (logged == 0))
+    if n_coarse < len(logged) / 2:
+        return ""
+    return (
+        f"The values are too discrete to judge a tail: {share(n_coarse / len(logged))} of them "
+        "are no larger than their last digit. Log more digits."
+    )

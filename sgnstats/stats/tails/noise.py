@@ -1,0 +1,71 @@
+"""The tail of one step's noise: its verdict, its concentration and its distance from Gaussian."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sgnstats.stats.labelled import TailSample, reused
+from sgnstats.stats.tails.directions import judge_vectors
+from sgnstats.stats.tails.verdict import MIN_VALUES, Verdict, inconclusive
+
+_CONCENTRATED = 0.05  # the share of the examples below which the reason counts them
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoiseTail:
+    verdict: Verdict
+    n_half: int | None = None  # the fewest examples that make half of Σ |g|²
+    gaussian_ratio: float = np.nan
+
+
+def noise_tail(sample: TailSample, seed: int, confidence: float = 0.95) -> NoiseTail:
+    norms = sample.norms
+    if sample.name == "draws" and sample.notes and len(norms) < MIN_VALUES:
+        cause = f"only {len(norms)} of the draws share no example. The others repeat them"
+        return NoiseTail(verdict=inconclusive(reused(cause)))
+    what = "example norms" if sample.name == "examples" else "norms"
+    verdict = judge_vectors(norms, sample.projections, what=what, confidence=confidence, seed=seed)
+    verdict = replace(verdict, notes=(*sample.notes, *verdict.notes))
+    if sample.name != "examples" or not np.isfinite(norms).all() or not norms.any():
+        return NoiseTail(verdict=verdict)
+    n_half = _n_half(norms)
+    if n_half <= _CONCENTRATED * len(norms) or verdict.is_bent:
+        make = "makes" if n_half == 1 else "make"
+        concentration = f" {n_half:,} of the {len(norms):,} examples {make} half of the noise"
+        if verdict.word != "heavy" and "cut off" not in verdict.reason:
+            concentration += f", and the norms are cut off at {norms.max():.3g}"
+        verdict = replace(verdict, reason=f"{verdict.reason}{concentration}.")
+    return NoiseTail(
+        verdict=verdict,
+        n_half=n_half,
+        gaussian_ratio=gaussian_ratio(norms, sample.product_variance),
+    )
+
+
+def of_layer(sample: TailSample, layer: int) -> TailSample:
+    assert sample.layer_norms is not None
+    if sample.layer_norms.shape[1] == 1:  # the same sample, so the same answer
+        return sample
+    variances = sample.layer_product_variances
+    return TailSample(
+        name=sample.name,
+        norms=sample.layer_norms[:, layer],
+        product_variance=np.nan if variances is None else variances[layer],
+        notes=sample.notes,
+    )
+
+
+def _n_half(norms: np.ndarray) -> int:
+    sums = np.cumsum(np.sort(norms / norms.max())[::-1] ** 2)
+    return int(np.searchsorted(sums, sums[-1] / 2)) + 1
+
+
+def gaussian_ratio(norms: np.ndarray, product_variance: float) -> float:
+    """The spread of |g|² over what Gaussian vectors of the same mean and covariance would have.
+
+    For those, Var |g|² = 2 tr Σ² + 4 mᵀΣm, and two independent ones have Var(g · g′) = tr Σ² +
+    2 mᵀΣm. So the ratio sd |g|² / √(2 Var(g · g′)) is 1 in any dimension.
+    """
+    if not 0 < product_variance < np.inf:
+        return np.nan
+    return float(np.std((norms / (2 * product_variance) ** 0.25) ** 2, ddof=1))
