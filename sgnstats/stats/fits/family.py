@@ -12,6 +12,7 @@ Tails = tuple[np.ndarray, np.ndarray]
 
 class Family(ABC):
     positive = True  # whether its support is the positive numbers
+    starts_at_minimum = False  # whether the lower end of its support is fitted
     n_parameters = 2
     # Families with the same key have one null law for their statistics, whatever the parameters.
     pivot: str | None = None

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from sgnstats._checks import Rng, as_seed, choice, count
-from sgnstats.stats import serial
-from sgnstats.stats.fits import goodness, positive_families, signed_families
-from sgnstats.stats.fits.family import Family, scalars
+from sgnstats.stats import rounding, serial
+from sgnstats.stats.fits import goodness, positive_families, signed_families, unrounding
+from sgnstats.stats.fits.family import Family, Parameters, scalars
 from sgnstats.stats.results import Result, brief
 from sgnstats.stats.samples import UnusableSample, as_sample, magnitudes, monte_carlo_pvalue
 
@@ -43,7 +43,7 @@ class Fit(Result):
     aic: float
     statistic_name: str
     statistic: float
-    pvalue: float  # NaN if n_resamples is 0
+    pvalue: float  # NaN if n_resamples is 0, or if the values trend: see the notes
     ad: float
     ks: float
     cvm: float
@@ -74,6 +74,11 @@ def values_for(x: Any, names: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     ] if zeros else []
 
 
+def zeros_left_out(x: Any, values: np.ndarray) -> int:
+    """How many of ``x`` are missing from what ``values_for`` gave."""
+    return as_sample(x, _MIN_VALUES).size - len(values)
+
+
 class _Fitter:
     """Fits families to one sample, sharing what they have in common."""
 
@@ -87,39 +92,52 @@ class _Fitter:
         rng: Rng,
     ) -> None:
         self.statistic = choice("statistic", statistic, goodness.STATISTICS)
-        self.n_resamples, self.seed = count("n_resamples", n_resamples, 0), as_seed(rng)
-        values, self.notes = values_for(x, names)
-        self.block = serial.block_length(values, block_size) if n_resamples else 1
-        self.notes += serial.note(self.block, "the bootstrap uses blocks")
-        self.values, self.rows = values, np.sort(values)[None]
+        self.n_resamples = count("n_resamples", n_resamples, 0)
+        self.seed = as_seed(rng)
+        self.values, self.notes = values_for(x, names)
+        self.n_zeros = zeros_left_out(x, self.values)
+        self.rows = np.sort(self.values)[None]
+        self.dependence = serial.dependence(self.values, block_size if n_resamples else 1)
+        self.notes += self.dependence.notes("the bootstrap uses blocks")
+        self.is_tested = n_resamples > 0 and not self.dependence.obstacle
+        self.cells = rounding.cells(self.values) if self.is_tested else None
         tied = np.mean(np.diff(self.rows) == 0)
-        if tied > 0.1:
+        if self.cells is not None:
+            self.notes.append(unrounding.NOTE.format("test"))
+        elif tied > 0.1:
             self.notes.append(
                 f"{tied:.0%} of the values repeat another, which counts against every "
                 f"continuous law."
             )
-        self.nulls: dict[str, np.ndarray] = {}
+        self.nulls: dict[tuple[str, int], np.ndarray] = {}
+
+    def _pvalue(self, name: str, p: Parameters, statistic: float) -> float:
+        family = FAMILIES[name]
+        n = len(self.values)
+        if self.cells is not None:
+            rows = unrounding.unrounded(family, self.cells, self.n_zeros, self.seed)[None]
+            n = rows.size
+            p = family.fit(rows)
+            statistic = float(goodness.statistic(self.statistic, family.log_tails(rows, p))[0])
+        key = family.pivot or name, n
+        if key not in self.nulls:
+            blocks = serial.resampler(self.values, self.dependence.block, self.seed)
+            self.nulls[key] = goodness.null_statistics(
+                family, p, self.statistic, n, self.n_resamples, self.seed, blocks
+            )
+        return monte_carlo_pvalue(goodness.scaled(self.statistic, statistic, n), self.nulls[key])
 
     def fit(self, name: str) -> Fit:
-        family, x, n = FAMILIES[name], self.rows, self.rows.size
+        family = FAMILIES[name]
+        x = self.rows
+        n = x.size
         p = family.fit(x)
-        tails, loglik = family.log_tails(x, p), float(family.logpdf(x[0], p).sum())
+        tails = family.log_tails(x, p)
+        loglik = float(family.logpdf(x[0], p).sum())
         values = {key: float(goodness.statistic(key, tails)[0]) for key in goodness.STATISTICS}
         dist, params = family.frozen(*scalars(p))
-        pvalue, bound = np.nan, family.at_bound(p)
-        if self.n_resamples:
-            key = family.pivot or name
-            if key not in self.nulls:
-                blocks = (
-                    serial.BlockResampler(self.values, self.block, self.seed)
-                    if self.block > 1
-                    else None
-                )
-                self.nulls[key] = goodness.null_statistics(
-                    family, p, self.statistic, n, self.n_resamples, self.seed, blocks
-                )
-            seen = goodness.scaled(self.statistic, values[self.statistic], n)
-            pvalue = monte_carlo_pvalue(seen, self.nulls[key])
+        bound = family.at_bound(p)
+        pvalue = self._pvalue(name, p, values[self.statistic]) if self.is_tested else np.nan
         quantiles = goodness.quantiles(family, p, n)
         correlation = float(
             np.corrcoef(quantiles / abs(quantiles).max(), x[0] / abs(x).max())[0, 1]
@@ -137,7 +155,7 @@ class _Fitter:
             **values,
             qq_correlation=correlation,
             n_resamples=self.n_resamples,
-            block_size=self.block,
+            block_size=self.dependence.block,
             at_bound=bound is not None,
             notes=(*self.notes, *([f"{name}: {bound}"] if bound else [])),
         )
@@ -153,6 +171,9 @@ def fit(
     rng: Rng = None,
 ) -> Fit:
     """Fit one family and test the fit, by a parametric bootstrap that refits every resample.
+
+    For rounded values, the p-value is that of values spread over their rounding intervals. The
+    parameters, the likelihood and the statistics are those of the values as given.
 
     Parameters
     ----------
@@ -170,7 +191,8 @@ def fit(
     n_resamples
         0 fits without testing.
     block_size
-        The reach of serial dependence, which the bootstrap then keeps. By default it is detected.
+        The reach of serial dependence, which the bootstrap then keeps. By default it is detected,
+        and the p-value is NaN if the values trend or hold too few independent stretches.
 
     Examples
     --------
@@ -197,7 +219,8 @@ def compare_fits(
     ``best`` marks the lowest AIC, and ``rejected`` a p-value of at most ``level``. They answer
     different questions: the best family may be rejected too. By default the families are normal,
     t, Laplace and stable if the values have both signs, and otherwise normal and the positive
-    ones. ``attrs["notes"]`` says what was fitted. The other arguments are those of :func:`fit`.
+    ones. ``attrs["notes"]`` says what was fitted, and why there is no p-value if ``rejected`` is
+    NA. The other arguments are those of :func:`fit`.
     """
     x = as_sample(x, _MIN_VALUES)
     asked = families is not None
@@ -208,7 +231,9 @@ def compare_fits(
     )
     if not names or not 0 < level < 1:
         raise ValueError("Name at least one family, and a level between 0 and 1.")
-    fitter, fits, notes = _Fitter(x, names, statistic, n_resamples, block_size, rng), [], []
+    fitter = _Fitter(x, names, statistic, n_resamples, block_size, rng)
+    fits = []
+    notes = []
     for name in names:
         try:
             fits.append(fitter.fit(name))
@@ -226,7 +251,7 @@ def compare_fits(
     table.insert(
         5,
         "rejected",
-        table["pvalue"] <= level if n_resamples else pd.array([pd.NA] * len(fits), "boolean"),
+        table["pvalue"] <= level if fitter.is_tested else pd.array([pd.NA] * len(fits), "boolean"),
     )
     table.insert(0, "best", table["delta_aic"] < 1e-6)
     table["parameters"] = [brief(f.params) for f in fits]

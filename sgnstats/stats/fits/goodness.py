@@ -75,4 +75,8 @@ def null_statistics(
 ) -> np.ndarray:
     size = min(n, max(MAX_RESAMPLE_SIZE, 0 if blocks is None else 10 * blocks.length))
     resamples = refitted_tails(family, p, size, n_resamples, seed, blocks)
-    return scaled(name, np.concatenate([statistic(name, tails) for tails in resamples]), size)
+    null = scaled(name, np.concatenate([statistic(name, tails) for tails in resamples]), size)
+    if blocks is None:
+        return null
+    ratios = blocks.variance_ratios(n_resamples)
+    return null * (np.sqrt(ratios) if name == "ks" else ratios)  # the others are sums of squares

@@ -53,6 +53,7 @@ class Pareto(Family):
     """
 
     pivot = "pareto"
+    starts_at_minimum = True
 
     def fit(self, x: np.ndarray) -> Parameters:
         n, xi = x.shape[1], mean(np.log(x / x[:, :1]))

@@ -30,7 +30,7 @@ class GaussianBaseline(Result):
     covariance: str  # "exact" or "estimated"
     effective_rank: float
     statistic: float  # Anderson-Darling
-    pvalue: float
+    pvalue: float  # NaN if the draws trend or wander slowly
     n: int
     notes: tuple[str, ...]
 
@@ -39,7 +39,15 @@ class GaussianBaseline(Result):
     ) -> QQ:
         """Quantiles against the baseline. The band takes the covariance as known."""
         return band(
-            "gaussian", self.dist, self.norms, 1, confidence, n_resamples, rng, list(self.notes)
+            "gaussian",
+            self.dist,
+            self.norms,
+            None,
+            confidence,
+            n_resamples,
+            rng,
+            list(self.notes),
+            withheld=bool(np.isnan(self.pvalue)),
         )
 
 
@@ -48,7 +56,7 @@ class NormalityTest(Result):
     test: str
     pvalue: float  # of all directions being normal: the smallest corrected p-value
     n_directions: int
-    n_rejected: int  # after the correction
+    n_rejected: int  # after the correction; 0 where the p-values are NaN
     share_rejected: float  # before it; about `level` for Gaussian noise
     correction: str
     pvalues: np.ndarray = field(repr=False)
@@ -122,10 +130,13 @@ def gaussian_baseline(
     )
 
 
-def _dependence(vectors: np.ndarray, given: int | None) -> int:
-    return max(
-        serial.block_length(v, given) for v in (np.linalg.norm(vectors, axis=1), vectors.sum(1))
-    )
+def _independent_draws(
+    vectors: np.ndarray, block_size: int | None
+) -> tuple[slice, serial.Dependence]:
+    """One draw of each block; or all, if no test is valid and they are only described."""
+    summaries = np.linalg.norm(vectors, axis=1), vectors.sum(1)
+    dependence = serial.strongest([serial.dependence(v, block_size) for v in summaries])
+    return slice(None, None, 1 if dependence.obstacle else dependence.block), dependence
 
 
 def _estimated(
@@ -135,18 +146,20 @@ def _estimated(
     block_size: int | None,
     seed: int,
 ) -> GaussianBaseline:
-    block = _dependence(vectors, block_size)
-    vectors = vectors[::block] - vectors[::block].mean(0)
+    used, dependence = _independent_draws(vectors, block_size)
+    vectors = vectors[used] - vectors[used].mean(0)
     n, width = vectors.shape
     left, singular, _ = linalg.svd(vectors, full_matrices=False)
     variances = singular**2 / n
     # The sample overstates tr Σ². This estimate of it is unbiased for Gaussian noise.
-    trace, m = variances.sum(), n - 1
+    trace = variances.sum()
+    m = n - 1
     square = max(
         m**2 / ((m - 1) * (m + 2)) * (variances @ variances - trace**2 / m), trace**2 / width
     )
     if whole_norms is None:
-        norms, shrink = np.linalg.norm(vectors, axis=1), square / (variances @ variances)
+        norms = np.linalg.norm(vectors, axis=1)
+        shrink = square / (variances @ variances)
         law = GaussianNorm(variances * shrink, np.full(len(variances), 1 / shrink))
         rank = trace**2 / square
     else:
@@ -155,23 +168,27 @@ def _estimated(
             raise UnusableSample("Estimating the covariance takes at least 2 projections.")
         own = np.mean(vectors**2, axis=0)
         across = (variances @ variances - own @ own) / (trace**2 - own @ own)
-        norms, rank = whole_norms[::block], 1 / max(across - 1 / m, 0.1 / m)
+        norms = whole_norms[used]
+        rank = 1 / max(across - 1 / m, 0.1 / m)
         law = GaussianNorm(np.array([np.mean(norms**2) / rank]), np.array([rank]))
     k = min(_COMPONENTS, n // 4, np.count_nonzero(singular > 1e-8 * singular[0]))
-    leading, generator = GaussianNorm(variances[:k]), np.random.default_rng(seed)
+    leading = GaussianNorm(variances[:k])
+    generator = np.random.default_rng(seed)
 
     def statistic(basis: np.ndarray) -> np.ndarray:
         lengths = np.sqrt(basis**2 @ variances[:k] * basis.shape[-2])
         return goodness.statistic("ad", leading.log_tails(np.sort(lengths)))
 
-    observed, size, null = float(statistic(left[:, :k])), min(n, goodness.MAX_RESAMPLE_SIZE), []
+    observed = float(statistic(left[:, :k]))
+    size = min(n, goodness.MAX_RESAMPLE_SIZE)
+    null = []
     for start in range(0, n_resamples, 16):
         normal = generator.standard_normal((min(16, n_resamples - start), size, k))
         normal -= normal.mean(1, keepdims=True)
         null.append(statistic(normal @ np.linalg.inv(np.linalg.cholesky(normal.mT @ normal)).mT))
     notes = [f"The covariance is estimated; the test is on the {k} leading principal components."]
-    notes += serial.note(block, "one value is used in each block")
-    pvalue = monte_carlo_pvalue(observed, np.concatenate(null))
+    notes += dependence.notes("one value is used in each block")
+    pvalue = np.nan if dependence.obstacle else monte_carlo_pvalue(observed, np.concatenate(null))
     return GaussianBaseline(law, norms, "estimated", float(rank), observed, pvalue, n, tuple(notes))
 
 
@@ -194,8 +211,8 @@ def normality_test(
     from statsmodels.stats.multitest import multipletests
 
     vectors = _vectors(x)
-    block = _dependence(vectors, block_size)
-    vectors = vectors[::block]
+    used, dependence = _independent_draws(vectors, block_size)
+    vectors = vectors[used]
     if not hasattr(x, "data_vars") and vectors.shape[1] > 1:
         shape = vectors.shape[1], count("n_projections", n_projections)
         vectors = vectors @ np.random.default_rng(as_seed(rng)).standard_normal(shape)
@@ -210,13 +227,19 @@ def normality_test(
     )  # for the cache
     pvalues = np.concatenate([test(np.ascontiguousarray(group), axis=1).pvalue for group in groups])
     rejected, corrected, _, _ = multipletests(pvalues, level, correction)
-    notes = tuple(serial.note(block, "one value is used in each block"))
+    share_rejected = float(np.mean(pvalues <= level))
+    if dependence.obstacle:
+        pvalues[:] = np.nan
+        corrected[:] = np.nan
+        rejected[:] = False
+        share_rejected = np.nan
+    notes = tuple(dependence.notes("one value is used in each block"))
     return NormalityTest(
         name,
         float(corrected.min()),
         len(pvalues),
         int(rejected.sum()),
-        float(np.mean(pvalues <= level)),
+        share_rejected,
         correction,
         pvalues,
         corrected,

@@ -17,13 +17,16 @@ from sgnstats.stats.samples import as_array, monte_carlo_pvalue
 
 METHODS = ("dhsic", "dhsic-gamma", "multivariance")
 MAX_ROWS = 200_000
+_COLUMNS = 16  # of each variable, in which serial dependence is looked for
+_MIN_BLOCKS = 8  # they have 40,320 orders
+_SHORTEST_BLOCK = 12  # keeps dependence that is too weak to be detected
 
 
 @dataclass(frozen=True, repr=False)
 class IndependenceTest(Result):
     method: str
     statistic: float
-    pvalue: float
+    pvalue: float  # NaN if two variables trend or wander slowly: see the notes
     n: int
     n_variables: int
     n_resamples: int
@@ -54,8 +57,9 @@ def independence_test(
     pairwise
         Also test each pair, to show whether the dependence is only of higher order, at ``level``.
     block_size
-        Permute blocks of consecutive rows, for trajectories. By default blocks are used if at
-        least two variables are serially dependent.
+        Permute blocks of consecutive rows, for trajectories. By default blocks are used if a
+        variable is serially dependent, and the p-value is NaN if two variables trend or hold too
+        few independent stretches.
 
     Examples
     --------
@@ -65,45 +69,51 @@ def independence_test(
     (0.001, True)
     """
     choice("method", method, METHODS)
-    arrays, seed = _checked(variables), as_seed(rng)
+    arrays = _checked(variables)
+    seed = as_seed(rng)
     n_resamples = 0 if method == "dhsic-gamma" else count("n_resamples", n_resamples)
-    lengths = sorted(
-        max(serial.block_length(column, block_size) for column in a.T[:3]) for a in arrays
-    )
-    block = block_size or serial.lengthened(lengths[-2], len(arrays[0]))
-    if method == "dhsic-gamma":
-        block = lengths[-2]
-        arrays = [a[::block] for a in arrays]
+    dependences, notes = _dependences(arrays, block_size)
+    n = len(arrays[0])
+    whole = _plan(dependences, n, method, block_size)
+    if method == "dhsic-gamma" and not whole.obstacle:
+        arrays = [a[:: whole.block] for a in arrays]
     scaled = _scaled(arrays, method)
-    statistic, pvalue, left_out = _test(scaled, method, n_resamples, block, seed)
-    notes = serial.note(
-        block, "one row is used in each block" if not n_resamples else "rows are permuted in blocks"
+    statistic, pvalue, left_out = _test(scaled, method, n_resamples, whole, seed)
+    notes += whole.notes(
+        "rows are permuted in blocks" if n_resamples else "one row is used in each block"
     )
     notes += [
         f"Variable {i} is constant, and so independent of all others."
         for i, v in enumerate(scaled)
         if v is None
     ]
-    if left_out > 1e-4:
+    if left_out > 1e-4 and not whole.obstacle:
         notes.append(
             f"The statistic is that of low-rank kernels, which leave out up to {left_out:.2%} of "
             f"a trace. The p-value is valid for them."
         )
-    pairs, higher_order_only = None, None
+    pairs = None
+    higher_order_only = None
     if pairwise:
         from statsmodels.stats.multitest import multipletests
 
         index = pd.MultiIndex.from_tuples(
             combinations(range(len(arrays)), 2), names=["first", "second"]
         )
-        rows = [
-            _test([scaled[i], scaled[j]], method, n_resamples, block, seed)[:2] for i, j in index
-        ]
+        rows = []
+        for i, j in index:
+            plan = _plan([dependences[i], dependences[j]], n, method, block_size)
+            pair = [scaled[i], scaled[j]]
+            if method == "dhsic-gamma" and whole.obstacle and not plan.obstacle:
+                pair = _scaled([arrays[i][:: plan.block], arrays[j][:: plan.block]], method)
+            rows.append(_test(pair, method, n_resamples, plan, seed)[:2])
         pairs = pd.DataFrame(rows, index, ["statistic", "pvalue"])
-        pairs["corrected"] = multipletests(pairs["pvalue"], level, "holm")[1]
+        pairs["corrected"] = multipletests(pairs["pvalue"].fillna(1), level, "holm")[1]
+        pairs["corrected"] = pairs["corrected"].where(pairs["pvalue"].notna())
         # With many pairs, the correction can put every rejection out of the resamples' reach.
         least = max(level / len(pairs), 1 / (n_resamples + 1) if n_resamples else 0)
-        higher_order_only = bool(pvalue <= level and (pairs["pvalue"] > least).all())
+        if not whole.obstacle:
+            higher_order_only = bool(pvalue <= level and (pairs["pvalue"] > least).all())
     return IndependenceTest(
         method,
         statistic,
@@ -111,7 +121,7 @@ def independence_test(
         len(arrays[0]),
         len(arrays),
         n_resamples,
-        block,
+        whole.block,
         pairs,
         higher_order_only,
         tuple(notes),
@@ -134,6 +144,49 @@ def _checked(variables: tuple[Any, ...]) -> list[np.ndarray]:
     if not 5 <= shapes[0][0] <= MAX_ROWS:
         raise ValueError(f"The test takes from 5 to {MAX_ROWS:,} rows, got {shapes[0][0]:,}.")
     return [a.reshape(len(a), -1) for a in arrays]
+
+
+def _dependences(
+    arrays: list[np.ndarray], block_size: int | None
+) -> tuple[list[serial.Dependence], list[str]]:
+    """Each variable's serial dependence, and a note if the rows are sorted.
+
+    In a table that is sorted by one variable, the trend of another is the very dependence that
+    is tested. Only what is left about the trend then counts as serial.
+    """
+    columns = [a.T[:: -(-a.shape[1] // _COLUMNS)] for a in arrays]
+    keys = [i for i, a in enumerate(arrays) if any(map(_orders_the_rows, a.T))]
+    if block_size is not None or not keys:
+        found = [[serial.dependence(column, block_size) for column in own] for own in columns]
+        return [serial.strongest(own) for own in found], []
+    blocks = [max(map(serial.block_length_about_trend, own)) for own in columns]
+    note = (
+        f"The rows are sorted by variable {keys[0]}, so a trend in another variable counts as "
+        "dependence on it. If the rows are steps of a run, slow wandering does so too."
+    )
+    return [serial.Dependence(block) for block in blocks], [note]
+
+
+def _orders_the_rows(column: np.ndarray) -> bool:
+    """Whether it is sorted, and hardly by chance, as a column of nearly all ties can be."""
+    if column[0] == column[-1] or not serial.is_sorted(column):
+        return False
+    counts = np.unique(column, return_counts=True)[1]
+    log_arrangements = special.gammaln(len(column) + 1) - special.gammaln(counts + 1).sum()
+    return bool(log_arrangements > np.log(1e6))
+
+
+def _plan(
+    dependences: list[serial.Dependence], n: int, method: str, block_size: int | None
+) -> serial.Dependence:
+    """The test's blocks. One variable can stay in place, so the second most dependent decides."""
+    if block_size is not None:
+        return serial.Dependence(block_size)
+    second, first = sorted(dependences, key=serial.severity)[-2:]
+    if second.obstacle or method == "dhsic-gamma" or first.block == 1:
+        return second
+    # Permuting cuts the dependence at the edges of blocks, so it takes longer ones.
+    return serial.Dependence(min(max(4 * second.block, _SHORTEST_BLOCK), n // _MIN_BLOCKS))
 
 
 def _orders(shape: tuple[int, int], n: int, block: int, rng: np.random.Generator) -> np.ndarray:
@@ -192,12 +245,20 @@ def permuted_statistics(
 
 
 def _test(
-    variables: list[Variable | None], method: str, n_resamples: int, block: int, seed: int
+    variables: list[Variable | None],
+    method: str,
+    n_resamples: int,
+    plan: serial.Dependence,
+    seed: int,
 ) -> tuple[float, float, float]:
+    """The statistic, its p-value, and the share of a trace that low-rank kernels leave out."""
     if (joint := _joint(variables)) is None:
         return 0.0, 1.0, 0.0
-    found = _statistics(joint, n_resamples, block, np.random.default_rng(seed))
-    if method == "dhsic-gamma":
+    rng = np.random.default_rng(seed)
+    found = _statistics(joint, 0 if plan.obstacle else n_resamples, plan.block, rng)
+    if plan.obstacle:
+        pvalue = np.nan
+    elif method == "dhsic-gamma":
         mean, variance = joint.null_moments()
         if not (mean > 0 and variance > 0):
             raise ValueError(

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import optimize, special
 
-from sgnstats.stats.serial import inflation
+from sgnstats.stats import serial
 
 ALTERNATIVES = ("lognormal", "exponential", "truncated_power_law")
 
@@ -48,28 +48,27 @@ def _truncated_power_law(t: np.ndarray) -> np.ndarray:
 
 
 def likelihood_ratios(
-    t: np.ndarray, in_tail: np.ndarray, block: int
+    t: np.ndarray, in_tail: np.ndarray, dependence: serial.Dependence
 ) -> dict[str, tuple[float, float]]:
     """For each alternative, the log-likelihood ratio (positive favours the power law) and p.
 
     The exponential is a separate family and gets Vuong's test. The other two have the power law
     on their boundary, so twice the ratio is an even mixture of 0 and χ²(1) under it.
     """
-    power_law, out = -np.log(t.mean()) - t / t.mean(), {}
-    for name, law in zip(
-        ALTERNATIVES, (_lognormal, _exponential, _truncated_power_law), strict=True
-    ):
-        difference, influence = power_law - law(t), np.zeros(len(in_tail))
+    power_law = -np.log(t.mean()) - t / t.mean()
+    laws = _lognormal, _exponential, _truncated_power_law
+    out = {}
+    for name, law in zip(ALTERNATIVES, laws, strict=True):
+        difference = power_law - law(t)
+        ratio = float(difference.sum())
+        influence = np.zeros(len(in_tail))
         influence[in_tail] = difference - difference.mean()
-        ratio, wider = float(difference.sum()), inflation(influence, block)[0]
+        wider, degrees = serial.inflation(influence, dependence.block)
         if name == "exponential":
-            out[name] = (
-                ratio,
-                float(2 * special.ndtr(-abs(ratio) / (wider * difference.std() * np.sqrt(len(t))))),
-            )
+            error = wider * difference.std() * np.sqrt(len(t))
+            pvalue = 2 * special.stdtr(degrees, -abs(ratio) / error)
         else:
-            out[name] = (
-                min(ratio, 0.0),
-                float(special.ndtr(-np.sqrt(-2 * ratio) / wider)) if ratio < -1e-6 else 1.0,
-            )
+            ratio = min(ratio, 0.0)
+            pvalue = special.stdtr(degrees, -np.sqrt(-2 * ratio) / wider) if ratio < -1e-6 else 1
+        out[name] = ratio, np.nan if dependence.obstacle else float(pvalue)
     return out

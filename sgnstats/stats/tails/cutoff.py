@@ -24,19 +24,21 @@ def distance(logs: np.ndarray) -> float:
     return float(abs(gaps(logs, 1 / (logs - logs[0]).mean())).max())
 
 
-def best_cutoff(logs: np.ndarray) -> tuple[int, float]:
+def best_cutoff(logs: np.ndarray, longest: float = np.inf) -> tuple[int, float]:
     """Where the best tail of the ascending ``logs`` starts, and its distance."""
-    n, steps = len(logs), np.diff(logs)
+    n = len(logs)
+    steps = np.diff(logs)
     # Sums of log-excesses from the spacings: all terms are positive, so nothing cancels.
     totals = (steps * np.arange(n - 1, 0, -1))[::-1].cumsum()[::-1]
     start = np.flatnonzero(np.append(True, steps[:-1] > 0) & (totals > 0))
-    start = start[start <= n - MIN_TAIL]
+    start = start[(start <= n - MIN_TAIL) & (start >= n - longest)]
     if not len(start):
         raise UnusableSample("There is no usable tail: the largest values are all equal.")
     size = (n - start).astype(float)
     # Columns: start, size, exponent, log of the cutoff, and the lower bound.
     table = [start, size, size / totals[start], logs[start], np.zeros(len(start))]
-    best, best_start = np.inf, 0
+    best = np.inf
+    best_start = 0
 
     def tighten(point: np.ndarray | int) -> None:
         start, size, exponent, base, bound = table
@@ -67,14 +69,18 @@ def bootstrap_distances(
     n_resamples: int,
     rng: np.random.Generator,
     blocks: BlockResampler | None,
+    longest: float,
 ) -> np.ndarray:
     """Distances of samples with this body and a true power-law tail, each fitted afresh."""
-    n, m, xi = len(logs), len(logs) - start, (logs[start:] - logs[start]).mean()
+    n = len(logs)
+    m = n - start
+    xi = (logs[start:] - logs[start]).mean()
     out = np.full(n_resamples, np.inf)  # a resample without a usable tail counts as far
     for i in range(n_resamples):
         if blocks is not None:
             ranks = blocks.sorted_ranks(1, n)[0]
-            body, above = logs[ranks[ranks < start]], ranks[ranks >= start]
+            body = logs[ranks[ranks < start]]
+            above = ranks[ranks >= start]
             excess = np.sort(-np.log((n - above - rng.random(len(above))) / m))
         else:
             in_tail = rng.binomial(n, m / n) if search else m
@@ -83,7 +89,7 @@ def bootstrap_distances(
         tail = logs[start] + xi * excess
         if search:
             with suppress(UnusableSample):
-                out[i] = best_cutoff(np.concatenate([body, tail]))[1]
+                out[i] = best_cutoff(np.concatenate([body, tail]), longest)[1]
         elif len(tail) > 1:
             out[i] = distance(tail)
-    return out
+    return out if blocks is None else out * np.sqrt(blocks.variance_ratios(n_resamples))

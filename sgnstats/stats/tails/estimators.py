@@ -1,6 +1,7 @@
 """Estimators of the extreme-value index ξ from the largest values.
 
 Each takes ``top``, the k values above a threshold in descending order, and the threshold.
+Those in ``BINNED`` also take ``counts``, the number of values that each entry stands for.
 """
 
 from collections.abc import Callable
@@ -38,28 +39,42 @@ def hill(top: np.ndarray, threshold: float) -> Estimate:
     return Estimate(xi, lambda z: tuple(map(float, hill_interval(xi, len(top), z))))  # type: ignore[arg-type,return-value]
 
 
-def moments(top: np.ndarray, threshold: float) -> Estimate:
-    """Dekkers, Einmahl and de Haan (1989)."""
+def moments(top: np.ndarray, threshold: float, counts: np.ndarray | None = None) -> Estimate:
+    """Dekkers, Einmahl and de Haan (1989): M1 + 1 - M2 / (2 (M2 - M1²)).
+
+    Mj is the mean j-th power of the log-excesses.
+    """
+    k = len(top) if counts is None else counts.sum()
     excess = np.log(top / threshold)
-    xi = float(excess.mean() + 1 - np.mean(excess**2) / (2 * excess.var()))
+    first = np.average(excess, weights=counts)
+    spread = np.average((excess - first) ** 2, weights=counts)
+    xi = float(first + 1 - (spread + first**2) / (2 * spread))
     if xi >= 0:
-        return _wald(xi, (1 + xi**2) / len(top))
+        return _wald(xi, (1 + xi**2) / k)
     variance = (1 - xi) ** 2 * (1 - 2 * xi) * (1 - xi + 6 * xi**2) / ((1 - 3 * xi) * (1 - 4 * xi))
-    return _wald(xi, variance / len(top))
+    return _wald(xi, variance / k)
 
 
-def kernel(top: np.ndarray, threshold: float) -> Estimate:
-    """Groeneboom, Lopuhaä and de Wolf (2003), with the biweight kernel and exponent 0.6."""
+def kernel(top: np.ndarray, threshold: float, counts: np.ndarray | None = None) -> Estimate:
+    """Groeneboom, Lopuhaä and de Wolf (2003), with the biweight kernel K and exponent 0.6.
+
+    With log-spacings s at relative ranks u, it is
+    Σ u K(u) s - 1 + Σ (u^1.6 K(u))' s / Σ u^0.6 K(u) s.
+    """
+    counts = np.ones(len(top)) if counts is None else counts
     spacings = -np.diff(np.log(np.append(top, threshold)))
-    u = np.arange(1, len(top) + 1) / (len(top) + 1)
-    weight, slope = 15 / 8 * (1 - u**2) ** 2, -15 / 2 * u * (1 - u**2)
-    positive, below, above = u * weight, u**0.6 * weight, u**0.6 * (1.6 * weight + u * slope)
+    u = counts.cumsum() / (counts.sum() + 1)
+    weight = 15 / 8 * (1 - u**2) ** 2
+    slope = -15 / 2 * u * (1 - u**2)
+    positive = u * weight
+    below = u**0.6 * weight
+    above = u**0.6 * (1.6 * weight + u * slope)
     ratio = above @ spacings / (below @ spacings)
-    # Spacings are nearly independent exponentials: the variance is half the mean square.
+    # Spacings are nearly independent exponentials: a sum of c has a variance of its mean square
+    # over c + 1.
     gradient = positive + (above - ratio * below) / (below @ spacings)
-    return _wald(
-        float(positive @ spacings - 1 + ratio), float(np.sum((gradient * spacings) ** 2) / 2)
-    )
+    variance = np.sum((gradient * spacings) ** 2 / (counts + 1))
+    return _wald(float(positive @ spacings - 1 + ratio), float(variance))
 
 
 def pickands(top: np.ndarray, threshold: float) -> Estimate:
@@ -76,18 +91,24 @@ def pickands(top: np.ndarray, threshold: float) -> Estimate:
 
 
 def gpd(top: np.ndarray, threshold: float) -> Estimate:
-    """Maximum likelihood for the generalised Pareto law of the excesses, with ξ ≥ -1.
+    """Maximum likelihood for the generalised Pareto law of the excesses, with ξ ≥ -1."""
+    return _binned_gpd(top, threshold, np.ones(len(top)))
+
+
+def _binned_gpd(top: np.ndarray, threshold: float, counts: np.ndarray) -> Estimate:
+    """Maximise the profile likelihood (Grimshaw 1993).
 
     Given θ = ξ / scale, the best ξ is the mean of log(1 + θ y), so the search has one variable:
     t = log(1 + θ max y).
     """
     largest = top[0] - threshold
     excess = (top - threshold) / largest
+    shares = counts / counts.sum()
 
     def profile(t: float) -> tuple[float, float]:
         theta = np.expm1(t)
-        xi = max(float(np.log1p(theta * excess).mean()), -1)
-        return xi, xi / theta if theta else float(excess.mean())
+        xi = max(float(np.log1p(theta * excess) @ shares), -1)
+        return xi, xi / theta if theta else float(excess @ shares)
 
     def cost(t: float) -> float:
         xi, scale = profile(t)
@@ -107,7 +128,8 @@ def gpd(top: np.ndarray, threshold: float) -> Estimate:
         ).x
     xi, scale = profile(best)
     # The variance is (1 + ξ)² / k for ξ > -1/2, which log(1 + ξ) makes constant.
-    spread, root = max(1 + xi, 0.5), np.sqrt(len(top))
+    spread = max(1 + xi, 0.5)
+    root = np.sqrt(counts.sum())
     return Estimate(
         xi,
         lambda z: (xi + spread * np.expm1(-z / root), xi + spread * np.expm1(z / root)),
@@ -117,3 +139,8 @@ def gpd(top: np.ndarray, threshold: float) -> Estimate:
 
 
 ESTIMATORS = {"hill": hill, "moments": moments, "kernel": kernel, "pickands": pickands, "gpd": gpd}
+BINNED: dict[str, Callable[[np.ndarray, float, np.ndarray], Estimate]] = {
+    "moments": moments,
+    "kernel": kernel,
+    "gpd": _binned_gpd,
+}

@@ -1,6 +1,6 @@
 """``tail_index``: the exponent α in P(X > x) ~ x^-α."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,10 @@ from sgnstats.stats.samples import (
 )
 from sgnstats.stats.tails import cutoff
 from sgnstats.stats.tails.alternatives import likelihood_ratios
-from sgnstats.stats.tails.estimators import ESTIMATORS, Estimate, hill
+from sgnstats.stats.tails.cut import POWER_LAW_METHODS, Cut, chosen_cut, given_cut
+from sgnstats.stats.tails.estimators import ESTIMATORS, hill
 from sgnstats.stats.tails.tail import Tail, reciprocal
-from sgnstats.stats.tails.threshold import MIN_TAIL, double_bootstrap
+from sgnstats.stats.tails.threshold import MIN_TAIL
 
 METHODS = (*ESTIMATORS, "plfit")
 _MAX_ALPHA = 50  # a steeper power law cannot be told from an edge
@@ -39,7 +40,7 @@ class TailIndex(Result):
     xi_ci: tuple[Any, Any]
     density_exponent: Any  # alpha + 1
     threshold: Any
-    threshold_method: str  # "given", "double bootstrap", "ks" or "fallback"
+    threshold_method: str  # "given", "double bootstrap", "danielsson", "lepski", "ks" or "fallback"
     n_tail: Any
     n: Any
     confidence: Any
@@ -56,7 +57,7 @@ def tail_index(
     x: Any,
     method: str = "hill",
     *,
-    threshold: float | None = None,
+    threshold: float | str | None = None,
     n_tail: int | None = None,
     axis: int | None = 0,
     side: str = "both",
@@ -68,6 +69,9 @@ def tail_index(
 ) -> TailIndex:
     """Estimate the tail index α, with P(X > x) ~ x^-α. The variance is finite if α > 2.
 
+    Counts and rounded values are spread over their rounding intervals, and the threshold stays
+    above the coarse part. A sample with too few distinct values is refused as discrete.
+
     Parameters
     ----------
     x
@@ -77,9 +81,9 @@ def tail_index(
         ``"moments"``, ``"kernel"``, ``"pickands"`` and ``"gpd"`` also allow for lighter tails.
     threshold, n_tail
         Fix the tail: the values above ``threshold`` (for plfit, from it on), or the largest
-        ``n_tail``. By default plfit searches for its cutoff, and the others take Hill's double
-        bootstrap. A chosen threshold leaves some bias, so the interval then also spans that of
-        the top sixth of the tail.
+        ``n_tail``. By default each method chooses its own. A chosen threshold leaves some bias, so
+        the interval then also spans that of the top sixth of the tail. For Hill's estimator,
+        ``threshold="danielsson"`` is the unmodified double bootstrap, with the textbook interval.
     side
         For signed values: ``"both"`` uses absolute values; or ``"right"`` or ``"left"``.
     n_resamples
@@ -101,61 +105,63 @@ def tail_index(
     critical_value(confidence)
     if threshold is not None and n_tail is not None:
         raise ValueError("Give threshold or n_tail, not both.")
-    if threshold is not None and not 0 < threshold < np.inf:
+    if isinstance(threshold, str):
+        choice("threshold", threshold, ["danielsson"])
+        if method != "hill":
+            raise ValueError("threshold='danielsson' is made for method='hill'.")
+    elif threshold is not None and not 0 < threshold < np.inf:
         raise ValueError(f"threshold must be positive and finite, got {threshold}.")
     if (count("n_resamples", n_resamples, 0) or compare) and method != "plfit":
         raise ValueError("n_resamples and compare test a power law, and need method='plfit'.")
-    seed, values = as_seed(rng), x["norm"] if hasattr(x, "data_vars") else x
+    seed = as_seed(rng)
+    values = x["norm"] if hasattr(x, "data_vars") else x
     if axis == 0 and "draw" in getattr(values, "dims", ()):
         axis = values.dims.index("draw")
 
     def estimate(sample: np.ndarray) -> TailIndex:
         tail = Tail(sample, side, block_size).require_span()
         generator = np.random.default_rng(seed)
-        given = (
-            threshold
-            if n_tail is None
-            else tail.threshold_for(count("n_tail", n_tail) - (method == "plfit"))
-        )
-        if method == "plfit":
-            return _plfit(tail, given, confidence, n_resamples, compare, generator)
-        return _over_threshold(tail, method, given, confidence, generator)
+        if n_tail is not None:
+            rank = count("n_tail", n_tail) - (method == "plfit")
+            cut = given_cut(tail, method, tail.threshold_for(rank))
+        elif threshold is None or isinstance(threshold, str):
+            cut = chosen_cut(tail, method, threshold, generator)
+        else:
+            cut = given_cut(tail, method, threshold)
+        result = _result(cut, method, confidence)
+        if method != "plfit":
+            return result
+        is_tested = n_resamples or compare
+        dependence = serial.dependence(sample, block_size if is_tested else 1)
+        return _with_power_law_tests(result, cut, dependence, n_resamples, compare, generator)
 
     return along_axis(estimate, as_array(values), axis)
 
 
-def _result(
-    tail: Tail,
-    method: str,
-    estimate: Estimate,
-    threshold: float,
-    how: str,
-    n_tail: int,
-    confidence: float,
-    **extra: Any,
-) -> TailIndex:
-    alpha, notes = reciprocal(estimate.xi), list(tail.notes)
-    if method in ("hill", "plfit") and alpha > _MAX_ALPHA:
+def _result(cut: Cut, method: str, confidence: float) -> TailIndex:
+    tail = cut.tail
+    estimator = ESTIMATORS.get(method, hill)
+    estimate = estimator(tail.descending[: cut.size], cut.threshold)
+    alpha = reciprocal(estimate.xi)
+    if method in POWER_LAW_METHODS and alpha > _MAX_ALPHA:
         raise UnusableSample(
-            f"There is no usable tail: the values above {threshold:g} exceed it by only "
+            f"There is no usable tail: the values above {cut.threshold:g} exceed it by only "
             f"{100 * estimate.xi:.2g}% on average."
         )
-    low, high = tail.interval(estimate, threshold, confidence)
-    if how != "given":
+    notes = [*tail.notes, *cut.notes]
+    low, high = tail.interval(estimate, cut.threshold, confidence)
+    if cut.summit_size is not None:
         try:
-            higher = tail.threshold_for(max(n_tail // 6, MIN_TAIL))
-            summit = ESTIMATORS.get(method, hill)(tail.usable_above(higher), higher)
+            higher = tail.threshold_for(cut.summit_size)
+            summit = estimator(tail.usable_above(higher), higher)
             bounds = tail.interval(summit, higher, confidence)
-            low, high = min(low, bounds[0]), max(high, bounds[1])
+            low = min(low, bounds[0])
+            high = max(high, bounds[1])
         except UnusableSample:
             notes.append("The top of the tail is tied, so the interval does not allow for bias.")
-    at_bound = estimate.at_bound or (how != "given" and n_tail <= MIN_TAIL)
+    at_bound = estimate.at_bound or (cut.how != "given" and cut.size <= MIN_TAIL)
     if at_bound:
         notes.append("The estimate or its threshold lies on a bound of the search.")
-    if how == "fallback":
-        notes.append(
-            "The double bootstrap needs more distinct values; the tail is about the top fifth."
-        )
     return TailIndex(
         method=method,
         alpha=alpha,
@@ -163,76 +169,43 @@ def _result(
         xi=estimate.xi,
         xi_ci=(float(low), float(high)),
         density_exponent=alpha + 1,
-        threshold=float(threshold),
-        threshold_method=how,
-        n_tail=n_tail,
+        threshold=float(cut.threshold),
+        threshold_method=cut.how,
+        n_tail=cut.size,
         n=len(tail.values),
         confidence=confidence,
         block_size=tail.block,
         at_bound=at_bound,
         scale=estimate.scale,
         notes=tuple(notes),
-        **extra,
     )
 
 
-def _over_threshold(
-    tail: Tail, method: str, threshold: float | None, confidence: float, rng: np.random.Generator
-) -> TailIndex:
-    how, n = "given", len(tail.values)
-    if threshold is None:
-        k = double_bootstrap(np.log(tail.descending / tail.descending[n // 2]), rng)
-        how, k = ("double bootstrap", k) if k else ("fallback", max(n // 5, MIN_TAIL))
-        # Step down through ties until enough values lie strictly above.
-        lower = tail.descending[tail.descending < tail.descending[MIN_TAIL - 1]]
-        threshold = min(tail.threshold_for(k), float(lower[0] if len(lower) else np.inf))
-    top = tail.usable_above(threshold, 4 if how == "given" else MIN_TAIL)
-    return _result(
-        tail, method, ESTIMATORS[method](top, threshold), threshold, how, len(top), confidence
-    )
-
-
-def _plfit(
-    tail: Tail,
-    threshold: float | None,
-    confidence: float,
+def _with_power_law_tests(
+    result: TailIndex,
+    cut: Cut,
+    dependence: serial.Dependence,
     n_resamples: int,
     compare: bool,
     rng: np.random.Generator,
 ) -> TailIndex:
-    ascending, search = tail.descending[::-1], threshold is None
-
-    logs = np.log(ascending / ascending[len(ascending) // 2])
-    if threshold is None:
-        start, distance = cutoff.best_cutoff(logs)
-    else:
-        start = int(np.searchsorted(ascending, threshold))
-        if len(logs) - start < 4 or logs[start] == logs[-1]:
-            raise UnusableSample(
-                f"There is no usable tail: too few distinct values reach {threshold:g}."
-            )
-        distance = cutoff.distance(logs[start:])
-    lowest = ascending[start] if threshold is None else threshold
-    extra: dict[str, Any] = {"statistic": distance}
-    if n_resamples:
+    tail = cut.tail
+    logs = tail.logs()[::-1]
+    start = len(logs) - cut.size
+    result = replace(result, statistic=cutoff.distance(logs[start:]))
+    if dependence.obstacle:
+        notes = (*result.notes, *dependence.notes("tests use blocks"))
+        result = replace(result, pvalue=np.nan if n_resamples else None, notes=notes)
+    elif n_resamples:
         blocks = (
             serial.BlockResampler(tail.values, tail.block, as_seed(rng)) if tail.block > 1 else None
         )
-        null = cutoff.bootstrap_distances(logs, start, search, n_resamples, rng, blocks)
-        extra["pvalue"] = monte_carlo_pvalue(distance, null)
-    if compare:
-        in_tail = tail.values >= lowest
-        extra["likelihood_ratios"] = likelihood_ratios(
-            np.log(tail.values[in_tail] / lowest), in_tail, tail.block
+        null = cutoff.bootstrap_distances(
+            logs, start, cut.how == "ks", n_resamples, rng, blocks, cut.longest
         )
-    top = ascending[start:][::-1]
-    return _result(
-        tail,
-        "plfit",
-        hill(top, lowest),
-        lowest,
-        "ks" if search else "given",
-        len(top),
-        confidence,
-        **extra,
-    )
+        result = replace(result, pvalue=monte_carlo_pvalue(result.statistic, null))
+    if compare:
+        in_tail = tail.values >= cut.threshold
+        excess = np.log(tail.values[in_tail] / cut.threshold)
+        result = replace(result, likelihood_ratios=likelihood_ratios(excess, in_tail, dependence))
+    return result

@@ -28,6 +28,10 @@ class Tail:
             )
         return self
 
+    def logs(self) -> np.ndarray:
+        """The descending logs, taken about the median so that the scale costs no digits."""
+        return np.log(self.descending / self.descending[len(self.values) // 2])
+
     def threshold_for(self, k: int) -> float:
         if k >= len(self.values):
             raise ValueError(

@@ -14,6 +14,15 @@ _CONTRADICTION = 4.5  # standard errors
 _CAUTION = 0.22  # chosen by simulation; docs/calibration.md checks it on other samples
 
 
+def bin_edges(descending: np.ndarray) -> np.ndarray:
+    """Counts k, about 4% apart, such that exactly k values lie above ``descending[k]``."""
+    n = len(descending)
+    edges = np.unique(np.geomspace(1, n - 1, int(np.log(n) / np.log(_RATIO))).astype(int))
+    # A threshold inside a run of ties would count some of them as excesses of zero.
+    edges = np.unique(n - np.searchsorted(descending[::-1], descending[edges], "right"))
+    return edges[edges > 0]
+
+
 def double_bootstrap(
     logs: np.ndarray, rng: np.random.Generator, n_resamples: int = 500
 ) -> int | None:
@@ -22,10 +31,7 @@ def double_bootstrap(
     A resample is held as its counts in narrow bins of rank, so its cost does not grow with n.
     """
     n = len(logs)
-    edges = np.unique(np.geomspace(1, n - 1, int(np.log(n) / np.log(_RATIO))).astype(int))
-    # A threshold inside a run of ties would count some of them as excesses of zero.
-    edges = np.unique(np.searchsorted(-logs, -logs[edges]))
-    edges = edges[edges > 0]
+    edges = bin_edges(logs)
     if np.count_nonzero(edges >= MIN_TAIL) < 10:
         return None
     shifted, starts = logs[: edges[-1]] - logs[n // 2], np.append(0, edges[:-1])
