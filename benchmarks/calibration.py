@@ -21,6 +21,7 @@ import sgnstats as sgn
 from benchmarks.timing import header, row
 from sgnstats.stats.fits.qq import qq_points
 from sgnstats.stats.stable import stable_law
+from sgnstats.stats.tails.index import METHODS
 from sgnstats.stats.tails.verdict import judge
 from sgnstats.store.schema import noise_dataset
 
@@ -62,6 +63,27 @@ INDEX = {
     "stable(1.3)": 1.3,
     "Pareto(2), AR(1) with ρ = 0.9": 2,
 }
+# For the estimators that allow for any shape: ξ, the sample size, and the law.
+SHAPES: dict[str, tuple[float, int, Callable[[Rng, int], np.ndarray]]] = {
+    **{law: (1 / INDEX[law], 10_000, LAWS[law]) for law in list(INDEX)[:7]},
+    "Pareto(2) + 10": (0.5, 10_000, lambda g, n: g.pareto(2, n) + 11),
+    "exponential": (0, 10_000, LAWS["exponential"]),
+    "Gaussian": (0, 10_000, LAWS["Gaussian"]),
+    "uniform": (-1, 10_000, lambda g, n: g.random(n)),
+    "Barabási-Albert degrees, n = 100,000": (0.5, 100_000, lambda g, n: degrees(g, n)),
+    "Zipf(2.5), n = 100,000": (1 / 1.5, 100_000, lambda g, n: g.zipf(2.5, n)),
+    "Barabási-Albert degrees, n = 1,000,000": (0.5, 1_000_000, lambda g, n: degrees(g, n)),
+}
+# The tail index, and 3,000 rounded values.
+ROUNDED: dict[str, tuple[float, Callable[[Rng], np.ndarray]]] = {
+    "Zipf(4)": (3, lambda g: g.zipf(4, 3000)),
+    "Zipf(2.3)": (1.3, lambda g: g.zipf(2.3, 3000)),
+    "Pareto(3), rounded down": (3, lambda g: np.floor(g.pareto(3, 3000) + 1)),
+    "Pareto(1.5), rounded up": (1.5, lambda g: np.ceil(g.pareto(1.5, 3000) + 1)),
+    "t(3), rounded to integers": (3, lambda g: g.standard_t(3, 3000).round()),
+    "Pareto(2), one decimal": (2, lambda g: (g.pareto(2, 3000) + 1).round(1)),
+    "Pareto(2), one significant digit": (2, lambda g: significant(g.pareto(2, 3000) + 1, 1)),
+}
 NULLS = {
     "normal": "Gaussian",
     "lognormal": "lognormal, σ = 1",
@@ -80,6 +102,16 @@ NULLS = {
 def ar1(g: Rng, n: int, rho: float = 0.7) -> np.ndarray:
     """Standard normal values with autocorrelation ``rho``."""
     return signal.lfilter([np.sqrt(1 - rho**2)], [1, -rho], g.normal(size=n + 200))[200:]
+
+
+def degrees(g: Rng, n: int) -> np.ndarray:
+    """The limit law of a Barabási-Albert graph's degrees: P(D ≥ d) = 12 / (d (d + 1)) for m = 3."""
+    return np.floor((np.sqrt(1 + 48 / (1 - g.random(n))) - 1) / 2)
+
+
+def significant(x: np.ndarray, digits: int, base: int = 10) -> np.ndarray:
+    last_place = float(base) ** (np.floor(np.log(x) / np.log(base)) - digits + 1)
+    return np.round(x / last_place) * last_place
 
 
 def repeat(name: str, trial: Callable[[Rng], Any], times: int) -> np.ndarray:
@@ -233,6 +265,157 @@ def rejections(times: int) -> None:
         row([name, percent(repeat(name, trial, times) <= 0.05)])
 
 
+def _decay(g: Rng, n: int) -> np.ndarray:
+    return np.sqrt(g.chisquare(20, n)) * np.arange(1, n + 1) ** -0.3
+
+
+def _trajectory_tests(series: Callable[[Rng], np.ndarray], g: Rng) -> list[float]:
+    quick = {"n_resamples": 39, "rng": g}
+    x = series(g)
+    y = series(g)
+    points = qq_points(x, "normal", n_resamples=39, rng=g)
+    outside = ((points.observed < points.low) | (points.observed > points.high)).any()
+    vectors = np.stack([x, y], axis=1)
+    return [
+        sgn.independence_test(x, y, **quick).pvalue,
+        sgn.fit(x, "normal", **quick).pvalue,
+        np.nan if np.isnan(points.low).all() else float(not outside),
+        sgn.gaussian_baseline(vectors, **quick).pvalue,
+        sgn.normality_test(vectors, n_projections=3, rng=g).pvalue,
+        sgn.tail_index(special.ndtr(x / x.std()) ** -0.5, "plfit", threshold=1, **quick).pvalue,
+    ]
+
+
+def _level(pvalues: np.ndarray) -> str:
+    """Rejections among all samples, and in brackets the share of samples that have a p-value."""
+    return f"{percent(pvalues <= 0.05)} ({np.mean(np.isfinite(pvalues)):.0%})"
+
+
+def trajectories(times: int) -> None:
+    series: dict[str, Callable[[Rng], np.ndarray]] = {
+        f"ρ = {rho}, n = {n:,}": partial(ar1, n=n, rho=rho)
+        for n, rhos in {
+            30: (0, 0.9),
+            100: (0.5, 0.8),
+            300: (0.3, 0.8, 0.9, 0.95, 0.98),
+            1000: (0.7, 0.9, 0.97, 0.99),
+        }.items()
+        for rho in rhos
+    }
+    series["random walk, n = 300"] = lambda g: g.normal(size=300).cumsum()
+    series["decay as t^−0.3, n = 300"] = lambda g: _decay(g, 300)
+    series["warm-up of 6, n = 300"] = lambda g: g.normal(size=300) + 6 * (np.arange(300) < 6)
+    header(
+        "Rejected at 5% (has a p-value)",
+        *("independence", "`fit`", "QQ band", "baseline", "normality", "plfit"),
+    )
+    for name, law in series.items():
+        row([name, *map(_level, repeat(name, partial(_trajectory_tests, law), times // 10).T)])
+
+
+def _fitted(family: str, data: Callable[[Rng], np.ndarray], g: Rng) -> float:
+    return sgn.fit(data(g), family, n_resamples=RESAMPLES, rng=g).pvalue
+
+
+def _related(g: Rng, n: int, rho: float, slope: float) -> list[np.ndarray]:
+    x = ar1(g, n, rho)
+    return [x, slope * x + ar1(g, n, rho)]
+
+
+def _drift_and_noise(g: Rng, slope: float) -> list[np.ndarray]:
+    noise = g.normal(size=300)
+    return [3 * ar1(g, 300, 0.99) + slope * noise, noise]
+
+
+def trajectory_power(times: int) -> None:
+    pair = partial(_independence, "dhsic")
+    trials = {
+        "independence, y = 0.2 x + noise, ρ = 0.7, n = 1,000": partial(
+            pair, partial(_related, n=1000, rho=0.7, slope=0.2)
+        ),
+        "independence, y = 0.5 x + noise, ρ = 0.9, n = 1,000": partial(
+            pair, partial(_related, n=1000, rho=0.9, slope=0.5)
+        ),
+        "independence, drift + 0.7 y against independent y, n = 300": partial(
+            pair, partial(_drift_and_noise, slope=0.7)
+        ),
+        "independence, drift against independent y (true null), n = 300": partial(
+            pair, partial(_drift_and_noise, slope=0)
+        ),
+        "`fit`, normal to lognormal(σ = 0.15), ρ = 0.7, n = 1,000": partial(
+            _fitted, "normal", lambda g: np.exp(0.15 * ar1(g, 1000))
+        ),
+        "`fit`, normal to lognormal(σ = 0.15), ρ = 0.9, n = 5,000": partial(
+            _fitted, "normal", lambda g: np.exp(0.15 * ar1(g, 5000, 0.9))
+        ),
+    }
+    header("Test and alternative", "Rejected at 5% (has a p-value)")
+    for name, trial in trials.items():
+        row([name, _level(repeat(name, trial, times // 10))])
+
+
+def rounded_fits(times: int) -> None:
+    def narrow(g: Rng, n: int = 5000) -> np.ndarray:
+        return g.lognormal(-1.5, 0.2, n)
+
+    cases: dict[str, tuple[str, Callable[[Rng], np.ndarray]]] = {
+        "lognormal, 2 decimals, n = 5,000": ("lognormal", lambda g: narrow(g).round(2)),
+        "lognormal, bfloat16, n = 5,000": (
+            "lognormal",
+            lambda g: significant(g.lognormal(0, 0.03, 5000), 8, 2),
+        ),
+        "lognormal, 3 digits, n = 5,000": (
+            "lognormal",
+            lambda g: significant(g.lognormal(0, 0.03, 5000), 3),
+        ),
+        "exponential, integers, 22% zeros, n = 1,000": (
+            "exponential",
+            lambda g: g.exponential(2, 1000).round(),
+        ),
+        "Weibull, 1 decimal, n = 1,000": ("weibull", lambda g: g.weibull(1.5, 1000).round(1)),
+        "Pareto, 1 decimal, n = 1,000": ("pareto", lambda g: (g.pareto(2, 1000) + 1).round(1)),
+        "power: normal to lognormal, 2 decimals, n = 300": (
+            "normal",
+            lambda g: narrow(g, 300).round(2),
+        ),
+        "power: normal to lognormal, not rounded, n = 300": ("normal", lambda g: narrow(g, 300)),
+    }
+    header("`fit` on rounded values", "Rejected at 5%")
+    for name, (family, data) in cases.items():
+        row([name, percent(repeat(name, partial(_fitted, family, data), times // 4) <= 0.05)])
+
+
+def _shape_errors(law: str, g: Rng) -> list[tuple[float, bool]]:
+    xi, n, draw = SHAPES[law]
+    x = draw(g, n)
+    results = [sgn.tail_index(x, method, rng=g) for method in METHODS[1:5]]
+    return [(r.xi - xi, r.xi_ci[0] <= xi <= r.xi_ci[1]) for r in results]
+
+
+def shapes(times: int) -> None:
+    header("RMSE of ξ (coverage of 95%), n = 10,000", *METHODS[1:5])
+    for law, (_, n, _) in SHAPES.items():
+        fewer = {10_000: 4, 100_000: 10, 1_000_000: 50}[n]
+        errors, covered = repeat(law, partial(_shape_errors, law), times // fewer).T
+        rmse = np.sqrt(np.mean(errors**2, axis=1))
+        row([law, *(f"{e:.3f} ({c:.0%})" for e, c in zip(rmse, covered.mean(1), strict=True))])
+
+
+def _rounded_tail(law: str, g: Rng) -> list[tuple[float, bool]]:
+    alpha, draw = ROUNDED[law]
+    x = draw(g)
+    results = [sgn.tail_index(x, method, rng=g) for method in METHODS]
+    return [(r.alpha, r.ci[0] <= alpha <= r.ci[1]) for r in results]
+
+
+def rounded_tails(times: int) -> None:
+    header("Median α (coverage of 95%), n = 3,000", "true α", *METHODS)
+    for law, (alpha, _) in ROUNDED.items():
+        found, covered = repeat(law, partial(_rounded_tail, law), times // 4).T
+        cells = zip(np.median(found, axis=1), covered.mean(1), strict=True)
+        row([law, alpha, *(f"{a:.2f} ({c:.0%})" for a, c in cells)])
+
+
 def _tail(law: str, g: Rng) -> list[float]:
     x = LAWS[law](g, 10_000)
     results = [
@@ -301,7 +484,19 @@ def verdicts(times: int) -> None:
 
 def main() -> None:
     sections = {
-        section.__name__: section for section in (verdicts, intervals, accuracy, rejections, power)
+        section.__name__: section
+        for section in (
+            verdicts,
+            intervals,
+            accuracy,
+            shapes,
+            rounded_tails,
+            rejections,
+            rounded_fits,
+            trajectories,
+            trajectory_power,
+            power,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=", ".join(sections))

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import fft
+from scipy import fft, special
 
 from sgnstats._checks import count
 
 _DETECTION = 3.5  # standard errors; independent values pass for dependent about once in 1,000
-_SHIFT = 5.0  # standard errors; independent values pass for trending about once in 10,000
+_CERTAINTY = 5.0  # standard errors to withhold a test; a few times in 10,000 by chance
 _SCREENED = 1 << 16  # values whose ranks are looked at
 _MIN_VALUES = 20  # fewer show no dependence
 _MIN_STRETCHES = 10  # chosen by simulation; docs/calibration.md checks it on other samples
@@ -27,16 +27,20 @@ class Dependence:
         return note(self.block, consequence)
 
 
-def dependence(x: np.ndarray, given: int | None = None) -> Dependence:
+def dependence(
+    x: np.ndarray, given: int | None = None, tested: np.ndarray | None = None
+) -> Dependence:
     """The block length, and whether blocks work. A ``given`` length is taken on trust.
 
-    Resampling blocks assumes one law throughout, seen in many independent stretches.
+    Resampling blocks assumes one law throughout, seen in many independent stretches. Where only
+    some values are ``tested``, such as a tail's, the level of the others may shift.
     """
     if given is not None or _has_no_order(x):
         return Dependence(block_length(x, given))
     reach = _reach(x)
     block = _capped(reach, len(x))
-    if block < reach:
+    # In a short series, a reach that was found by chance would leave too few stretches.
+    if block < reach and _reach(x, _CERTAINTY) > 1:
         return Dependence(
             block,
             f"the values trend or wander slowly, so that the {len(x):,} of them hold too few "
@@ -44,6 +48,8 @@ def dependence(x: np.ndarray, given: int | None = None) -> Dependence:
             "Remove the trend, take differences, or use a longer steady part of the run; "
             "block_size= overrides this.",
         )
+    if tested is not None:
+        return Dependence(block, dependence(tested).obstacle)
     if _shifts(x):
         return Dependence(
             block,
@@ -111,22 +117,30 @@ def _scores(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ranks, abs(ranks - 0.5)
 
 
-def _reach(x: np.ndarray) -> int:
+def _reach(x: np.ndarray, evidence: float = _DETECTION) -> int:
     """The length of one independent stretch. A long series is seen close up and as a whole."""
-    close = max(map(_memory, _scores(x[:_SCREENED])))
+    close = max(_memory(scores, evidence) for scores in _scores(x[:_SCREENED]))
     stride = _stride(x)
-    whole = max(map(_memory, _scores(x[::stride]))) if stride > 1 else 1
+    if stride == 1:
+        return close
+    whole = max(_memory(scores, evidence) for scores in _scores(x[::stride]))
     return max(close, stride * whole) if whole > 1 else close
 
 
-def _memory(scores: np.ndarray) -> int:
-    """Twice the integrated autocorrelation time, or 1 if the first ten lags show no dependence."""
+def _memory(scores: np.ndarray, evidence: float) -> int:
+    """Twice the integrated autocorrelation time, or 1 if the first ten lags show no dependence.
+
+    The sum of the ten is skewed under independence, and must reach ``evidence`` standard errors.
+    """
     centred = scores - scores.mean()
     power = np.sum(centred * centred)
     if power < 1e-12:
         return 1
     near = np.array([np.sum(centred[lag:] * centred[:-lag]) for lag in range(1, 11)]) / power
-    if max(near[0], near.sum() / np.sqrt(10)) * np.sqrt(len(scores)) < _DETECTION:
+    # Von Neumann's form of the first lag, which loses nothing at the ends of a short series.
+    first = 1 - np.sum(np.diff(centred) ** 2) / (2 * power)
+    error = 1 / np.sqrt(len(scores))
+    if first < _DETECTION * error and near.sum() < evidence * np.sqrt(10) * error:
         return 1
     return max(2, int(np.ceil(2 * _integrated_time(centred))))
 
@@ -152,14 +166,16 @@ def _shifts(x: np.ndarray) -> bool:
     n = len(x)
     before = np.arange(1, n)
     # Ties are broken at random: one rare value at either end would otherwise pass for a shift.
-    for scores in _scores(_untied_ranks(x, np.random.default_rng(0))):
+    ranks = _untied_ranks(x, np.random.default_rng(0))
+    # Normal scores give weight to a few extreme values at the start.
+    for scores in (special.ndtri((ranks + 0.5) / n), _scores(ranks)[1]):
         centred = scores - scores.mean()
         errors = centred.std() * np.sqrt(before * (n - before) / n)
         standardised = abs(centred.cumsum()[:-1]) / errors
-        if standardised.max() > _SHIFT:
+        if standardised.max() > _CERTAINTY:
             parts = np.split(centred, [standardised.argmax() + 1])
             time = _integrated_time(np.concatenate([part - part.mean() for part in parts]))
-            if standardised.max() > _SHIFT * np.sqrt(max(time, 1)):
+            if standardised.max() > _CERTAINTY * np.sqrt(max(time, 1)):
                 return True
     return False
 

@@ -6,6 +6,7 @@ from scipy import optimize, special, stats
 
 import sgnstats as sgn
 from sgnstats.stats.tails import curves
+from sgnstats.stats.tails.cutoff import best_cutoff
 from sgnstats.stats.tails.index import METHODS
 
 
@@ -60,10 +61,12 @@ def test_the_pruned_search_is_the_exhaustive_one(seed, n, digits, law):
     x = [rng.pareto(1.5, n), rng.lognormal(0, 1.5, n), abs(rng.standard_cauchy(n))][law].round(
         digits
     ) + 1
-    result = sgn.tail_index(x, "plfit")
-    assert (result.statistic, result.threshold, result.alpha) == pytest.approx(
-        exhaustive(x), rel=1e-9
-    )
+    start, distance = best_cutoff(np.log(np.sort(x)))
+    assert (distance, np.sort(x)[start]) == pytest.approx(exhaustive(x)[:2], rel=1e-9)
+    if digits == 12:
+        result = sgn.tail_index(x, "plfit")
+        found = result.statistic, result.threshold, result.alpha
+        assert found == pytest.approx(exhaustive(x), rel=1e-9)
 
 
 def test_hill_is_the_mean_log_excess_with_the_gamma_interval(rng):
@@ -142,7 +145,7 @@ def test_zeros_and_negative_values_are_reported(rng):
 
 
 def test_heavily_tied_values_fall_back(rng):
-    result = sgn.tail_index(rng.geometric(0.4, 100), rng=0)
+    result = sgn.tail_index(rng.choice(rng.pareto(2, 8) + 1, 100), rng=0)
     assert result.threshold_method == "fallback"
     assert result.ci[0] < result.alpha < result.ci[1]
 

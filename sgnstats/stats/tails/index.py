@@ -132,7 +132,8 @@ def tail_index(
         if method != "plfit":
             return result
         is_tested = n_resamples or compare
-        dependence = serial.dependence(sample, block_size if is_tested else 1)
+        tested = cut.tail.values[cut.tail.values >= cut.threshold]
+        dependence = serial.dependence(sample, block_size if is_tested else 1, tested)
         return _with_power_law_tests(result, cut, dependence, n_resamples, compare, generator)
 
     return along_axis(estimate, as_array(values), axis)
