@@ -21,7 +21,7 @@ class Cut:
     threshold: float
     size: int
     how: str
-    summit_size: int | None = None  # a shorter tail whose interval is spanned, to allow for bias
+    spanned: tuple[int, ...] = ()  # other tail sizes whose intervals are spanned, to allow for bias
     longest: float = np.inf  # that the search was allowed
     notes: tuple[str, ...] = ()
 
@@ -43,7 +43,7 @@ def given_cut(tail: Tail, method: str, threshold: float) -> Cut:
         "The threshold lies where the values are coarse, which may bias the estimate. The "
         f"interval also spans that of the {longest} largest values."
     )
-    return replace(cut, summit_size=longest, notes=(note,))
+    return replace(cut, spanned=(longest,), notes=(note,))
 
 
 def chosen_cut(tail: Tail, method: str, rule: str | None, rng: np.random.Generator) -> Cut:
@@ -52,13 +52,10 @@ def chosen_cut(tail: Tail, method: str, rule: str | None, rng: np.random.Generat
     if method == "plfit":
         return _cutoff(tail, rounded)
     if rounded is None:
-        how, size = _size(tail, method, rule, rng)
-        return _cut_at(tail, size, how)
+        return _by_rule(tail, method, rule, rng, 0, len(tail.values) - 1)
     shortest = rounded.shortest(_n_cells(method))
-    spread = rounded.spread()
-    how, size = _size(spread, method, rule, rng)
     longest = min(rounded.longest(_n_cells(method)), len(tail.values) - 1)
-    return _cut_at(spread, min(max(size, shortest), longest), how)
+    return _by_rule(rounded.spread(), method, rule, rng, shortest, longest)
 
 
 def _n_cells(method: str) -> int:
@@ -66,32 +63,35 @@ def _n_cells(method: str) -> int:
     return 3 if method in POWER_LAW_METHODS else 4
 
 
-def _size(tail: Tail, method: str, rule: str | None, rng: np.random.Generator) -> tuple[str, int]:
+def _by_rule(
+    tail: Tail, method: str, rule: str | None, rng: np.random.Generator, shortest: int, longest: int
+) -> Cut:
+    n = len(tail.values)
+
+    def cut_at(size: int, how: str, minimum: int = MIN_TAIL) -> Cut:
+        size = min(max(size, shortest), longest)
+        # Step down through ties until enough values lie strictly above.
+        lower = tail.descending[tail.descending < tail.descending[minimum - 1]]
+        threshold = min(tail.threshold_for(size), float(lower[0] if len(lower) else np.inf))
+        return Cut(tail, threshold, len(tail.usable_above(threshold, minimum)), how)
+
     if rule is not None:
-        return rule, danielsson.tail_size(tail.logs(), rng)
-    if method == "hill":
-        how = "double bootstrap"
-        size = double_bootstrap(tail.logs(), rng)
-    else:
-        how = "lepski"
-        size = shape_threshold.tail_size(tail.descending, method)
-    return (how, size) if size else ("fallback", max(len(tail.values) // 5, MIN_TAIL))
+        return cut_at(danielsson.tail_size(tail.logs(), rng), rule, _MIN_TEXTBOOK)
+    if method == "hill" and (size := double_bootstrap(tail.logs(), rng)):
+        cut = cut_at(size, "double bootstrap")
+        return replace(cut, spanned=(_summit(cut.size),))
+    if method != "hill" and (sizes := shape_threshold.tail_sizes(tail.descending, method)):
+        cut = cut_at(sizes[0], "lepski")
+        # This rule takes long tails and misses a bias that changes slowly, so the summit is
+        # short. Where the top is cut off, as in a finite graph, the longer tail is the right one.
+        summit = min(_summit(cut.size), max(int(np.sqrt(n)), MIN_TAIL))
+        return replace(cut, spanned=(summit, min(sizes[1], longest)))
+    cut = cut_at(max(n // 5, MIN_TAIL), "fallback")
+    note = "Choosing a threshold needs more distinct values; the tail is about the top fifth."
+    return replace(cut, spanned=(_summit(cut.size),), notes=(note,))
 
 
-def _cut_at(tail: Tail, size: int, how: str) -> Cut:
-    minimum = _MIN_TEXTBOOK if how == "danielsson" else MIN_TAIL
-    # Step down through ties until enough values lie strictly above.
-    lower = tail.descending[tail.descending < tail.descending[minimum - 1]]
-    threshold = min(tail.threshold_for(size), float(lower[0] if len(lower) else np.inf))
-    size = len(tail.usable_above(threshold, minimum))
-    cut = Cut(tail, threshold, size, how, None if how == "danielsson" else _summit_size(size))
-    if how == "fallback":
-        note = "Choosing a threshold needs more distinct values; the tail is about the top fifth."
-        return replace(cut, notes=(note,))
-    return cut
-
-
-def _summit_size(size: int) -> int:
+def _summit(size: int) -> int:
     return max(size // 6, MIN_TAIL)
 
 
@@ -108,11 +108,13 @@ def _cutoff(tail: Tail, rounded: RoundedTail | None) -> Cut:
     cut = _searched(spread, rounded.longest(n_cells))
     if cut.size >= shortest:
         return cut
-    threshold = float(spread.descending[shortest - 1])
-    return replace(cut, threshold=threshold, size=shortest, summit_size=_summit_size(shortest))
+    return _cutoff_at(spread, shortest, cut.longest)
 
 
 def _searched(tail: Tail, longest: float) -> Cut:
     start = cutoff.best_cutoff(tail.logs()[::-1], longest)[0]
-    size = len(tail.values) - start
-    return Cut(tail, float(tail.descending[size - 1]), size, "ks", _summit_size(size), longest)
+    return _cutoff_at(tail, len(tail.values) - start, longest)
+
+
+def _cutoff_at(tail: Tail, size: int, longest: float) -> Cut:
+    return Cut(tail, float(tail.descending[size - 1]), size, "ks", (_summit(size),), longest)

@@ -82,7 +82,7 @@ def tail_index(
     threshold, n_tail
         Fix the tail: the values above ``threshold`` (for plfit, from it on), or the largest
         ``n_tail``. By default each method chooses its own. A chosen threshold leaves some bias, so
-        the interval then also spans that of the top sixth of the tail. For Hill's estimator,
+        the interval then also spans those at other thresholds. For Hill's estimator,
         ``threshold="danielsson"`` is the unmodified double bootstrap, with the textbook interval.
     side
         For signed values: ``"both"`` uses absolute values; or ``"right"`` or ``"left"``.
@@ -151,11 +151,11 @@ def _result(cut: Cut, method: str, confidence: float) -> TailIndex:
         )
     notes = [*tail.notes, *cut.notes]
     low, high = tail.interval(estimate, cut.threshold, confidence)
-    if cut.summit_size is not None:
+    for size in cut.spanned:
         try:
-            higher = tail.threshold_for(cut.summit_size)
-            summit = estimator(tail.usable_above(higher), higher)
-            bounds = tail.interval(summit, higher, confidence)
+            threshold = tail.threshold_for(size)
+            other = estimator(tail.usable_above(threshold), threshold)
+            bounds = tail.interval(other, threshold, confidence)
             low = min(low, bounds[0])
             high = max(high, bounds[1])
         except UnusableSample:

@@ -2,7 +2,7 @@
 
 Each such estimator has a bias of its own. The generalised Pareto shape, for one, does not mind an
 offset that ruins Hill's estimate. So the rule finds the length from which every estimate is
-contradicted by that of a shorter tail (Lepski's method, as in Drees and Kaufmann 1998). The bias is
+contradicted by those of shorter tails (Lepski's method, as in Drees and Kaufmann 1998). The bias is
 there several standard errors, so a fixed share of that length is used. The cost does not grow with n.
 """
 
@@ -18,12 +18,16 @@ from sgnstats.stats.tails.threshold import bin_edges
 _SHORTEST = 40  # the estimates of shorter tails are far from normal
 _EVERY = 6  # bins from one tail that is tried to the next, which is about a quarter longer
 # Chosen by simulation; docs/calibration.md checks them on other samples.
-_CONTRADICTION = 4.0  # standard errors
+_CONTRADICTION = 5.0  # standard errors
+_WITNESSES = 3  # shorter tails that must contradict, as a very short one can be far off
 _SHARE = 0.25
 
 
-def tail_size(descending: np.ndarray, method: str) -> int | None:
-    """The tail size for this estimator, or None if there are too few distinct values."""
+def tail_sizes(descending: np.ndarray, method: str) -> tuple[int, int] | None:
+    """The tail size for this estimator, and the longest tail that is also plausible.
+
+    None if there are too few distinct values.
+    """
     found = dict(_estimates(descending, method))
     if len(found) < 4:
         return None
@@ -33,11 +37,13 @@ def tail_size(descending: np.ndarray, method: str) -> int | None:
     # Rows are the shorter tail and columns the longer. The shorter one's standard error depends
     # on ξ, so it is taken at whichever of the two estimates makes it larger.
     allowed = np.maximum(errors[:, None], errors * np.sqrt(sizes / sizes[:, None]))
-    contradicted = np.triu(abs(xi[:, None] - xi) > _CONTRADICTION * allowed, 1).any(0)
+    contradicted = np.triu(abs(xi[:, None] - xi) > _CONTRADICTION * allowed, 1).sum(0) >= _WITNESSES
     if not contradicted[-1]:
-        return len(descending) // 2
+        half = len(descending) // 2
+        return half, half
     longest_consistent = np.flatnonzero(~contradicted)[-1]
-    return max(int(_SHARE * sizes[longest_consistent + 1]), _SHORTEST // 2)
+    size = max(int(_SHARE * sizes[longest_consistent + 1]), _SHORTEST // 2)
+    return size, int(sizes[longest_consistent])
 
 
 def _estimates(descending: np.ndarray, method: str) -> Iterator[tuple[int, Estimate]]:
