@@ -30,8 +30,8 @@ class Analysis:
     verdict: str  # "heavy", "not-heavy" or "inconclusive"
     reason: str
     tail: TailIndex | None = None
-    # What the tail was judged on: "examples", "projections", "draws", "vectors" or "values".
-    tail_sample: str = ""
+    tail_sample: str = ""  # what the tail was judged on: "examples", "draws", "vectors" or "values"
+    tail_part: str = ""  # "direction" or "last layer", if not their whole norms
     tail_values: np.ndarray = field(default_factory=lambda: np.empty(0))  # less any offset
     gaussian_ratio: float = np.nan  # spread of the squared norms; 1 for Gaussian noise
     n_half: int | None = None  # the fewest examples that make half of the noise

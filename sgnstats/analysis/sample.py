@@ -129,7 +129,8 @@ class Analyst:
         normality = attempt(normality_test, vectors if has_directions else None)
         return Analysis(
             **_tail_fields(tail),
-            tail_sample="projections" if tail.verdict.is_of_direction else tail_sample,
+            tail_sample=tail_sample,
+            tail_part=tail.verdict.part,
             tail_values=tail.verdict.sizes,
             n=len(finite),
             n_nonfinite=n_nonfinite,

@@ -16,6 +16,7 @@ from sgnstats.stats.fits.qq import qq_points
 from sgnstats.stats.samples import UnusableSample
 
 _MOST_ROWS = 6
+_PARTS = {"direction": "Leading projection", "last layer": "Example's last-layer norm"}
 _LENGTHS = ("theoretical", "observed", "low", "high")
 
 
@@ -113,6 +114,5 @@ def _sample_names(analysis: Analysis) -> tuple[str, str]:
     if analysis.tail is None:
         return fitted, fitted
     judged = "Example's norm" if analysis.tail_sample == "examples" else fitted
-    if analysis.tail_sample == "projections":
-        judged = "Leading projection"
+    judged = _PARTS.get(analysis.tail_part, judged)
     return fitted, judged + (" less offset" if analysis.tail.offset else "")

@@ -80,7 +80,7 @@ def _sentences(record: dict[str, Any], known: dict[str, Any]) -> Iterator[str]:
         )
     else:
         yield f"The sample holds {n:,} values."
-    if record.get("tail_sample") in ("examples", "projections") and known:
+    if record.get("tail_sample") == "examples":
         yield (
             "The tail was judged on the norms of single examples' gradients and along their leading "
             "directions; the fits are those of the batches."

@@ -87,6 +87,7 @@ class TailSample:
     norms: np.ndarray
     layer_norms: np.ndarray | None = None  # (norm, layer)
     projections: Projections | None = None
+    is_mixed: bool = False  # BatchNorm has passed a part of each example's gradient to the others
     product_variance: float = np.nan  # of the inner product of two of the vectors
     layer_product_variances: np.ndarray | None = None
     notes: tuple[str, ...] = ()
@@ -142,6 +143,7 @@ def _examples(stage: Any) -> TailSample:
         norms=norms.values[measured],
         layer_norms=_by_layer(stage, "example_layer_norm", measured),
         projections=projections,
+        is_mixed=stage.attrs.get("example_mixing") == "BatchNorm",
         product_variance=float(stage.get("product_variance", np.nan)),
         layer_product_variances=None if by_layer is None else by_layer.values,
     )

@@ -60,7 +60,7 @@ def judge_vectors(
         )
         if _is_heavier(along, best):
             note = f"One direction has a heavier tail than the {what} show, so it is judged."
-            best = replace(along, is_of_direction=True, notes=(note, *along.notes))
+            best = replace(along, part="direction", notes=(note, *along.notes))
     return best
 
 
@@ -85,6 +85,6 @@ def _is_heavier(along: Verdict, best: Verdict) -> bool:
     if along.tail is None or best.tail is None:
         return False
     if along.word == "heavy":
-        return not best.is_of_direction or best.word != "heavy" or along.tail.xi > best.tail.xi
+        return not best.part or best.word != "heavy" or along.tail.xi > best.tail.xi
     # A direction that is itself light is no reason to leave the norms.
     return best.word == "not-heavy" and along.word == "inconclusive" and not along.is_bent

@@ -25,6 +25,8 @@ def noise_tail(sample: TailSample, seed: int, confidence: float = 0.95) -> Noise
         return NoiseTail(verdict=inconclusive(reused(cause)))
     what = "example norms" if sample.name == "examples" else "norms"
     verdict = judge_vectors(norms, sample.projections, what=what, confidence=confidence, seed=seed)
+    if sample.is_mixed and not verdict.part:
+        verdict = _of_last_layer(sample, seed, confidence) or verdict
     verdict = replace(verdict, notes=(*sample.notes, *verdict.notes))
     if sample.name != "examples" or not np.isfinite(norms).all() or not norms.any():
         return NoiseTail(verdict=verdict)
@@ -40,6 +42,31 @@ def noise_tail(sample: TailSample, seed: int, confidence: float = 0.95) -> Noise
         n_half=n_half,
         gaussian_ratio=gaussian_ratio(norms, sample.product_variance),
     )
+
+
+def _of_last_layer(sample: TailSample, seed: int, confidence: float) -> Verdict | None:
+    """The last layer's verdict, if it shows a slow power law that is also the whole norm's.
+
+    BatchNorm's backward pass gives each example about 1/b of its batch-mates' gradients. One outlier
+    then makes b - 1 lesser ones, which bias the index. No BatchNorm lies behind the last layer.
+    """
+    if sample.layer_norms is None or not np.isfinite(sample.norms).all():
+        return None
+    last = sample.layer_norms[:, -1]
+    what = "example norms in the last layer"
+    verdict = judge_vectors(last, None, what=what, confidence=confidence, seed=seed)
+    if verdict.tail is None or verdict.tail.alpha >= 2 or verdict.is_bent:
+        return None
+    own_top = np.argsort(last)[-verdict.tail.n_tail :]
+    whole_top = np.argsort(sample.norms)[-3:]
+    usual_share = np.median(last[own_top] / sample.norms[own_top])
+    if np.median(last[whole_top] / sample.norms[whole_top]) < usual_share / 3:
+        return None
+    note = (
+        "BatchNorm spreads a large gradient over its batch in the layers before it. The same "
+        "examples are the largest in the last layer, so the tail is judged there."
+    )
+    return replace(verdict, part="last layer", notes=(note, *verdict.notes))
 
 
 def of_layer(sample: TailSample, layer: int) -> TailSample:

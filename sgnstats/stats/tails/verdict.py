@@ -41,7 +41,7 @@ class Verdict:
     # The sizes whose textbook Hill index, on ``tail.n_tail`` of them, is ``tail.alpha``.
     sizes: np.ndarray = field(default_factory=lambda: np.empty(0))
     is_bent: bool = False  # the index is below 2, but not that of a power law
-    is_of_direction: bool = False  # and not of the norms
+    part: str = ""  # what was judged in place of the whole norms: "direction" or "last layer"
     notes: tuple[str, ...] = ()
 
 
