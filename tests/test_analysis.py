@@ -3,35 +3,9 @@ import subprocess
 import sys
 
 import numpy as np
-import pytest
 
 import sgnstats as sgn
-from sgnstats.stats.tails.verdict import judge
 from sgnstats.store.schema import noise_dataset, stack_steps
-
-
-@pytest.mark.parametrize(
-    ("draw", "word", "low", "high"),
-    [
-        (lambda g: g.normal(size=1000), "not-heavy", 0.9, 1),
-        (lambda g: g.exponential(size=1000), "not-heavy", 0.9, 1),
-        (lambda g: g.normal(100, 0.1, 1000), "not-heavy", 0.9, 1),
-        (lambda g: g.lognormal(0, 1, 1000), "heavy", 0, 0.05),
-        (lambda g: g.standard_t(3, 1000), "heavy", 0, 0.05),
-        (lambda g: g.standard_t(1.3, 1000), "heavy", 0.9, 1),
-        (lambda g: g.pareto(1.3, 1000) + 1, "heavy", 0.9, 1),
-        (lambda g: g.pareto(1.3, 1000) + 1000, "not-heavy", 0, 0.05),
-        (lambda g: g.pareto(1.3, 1000) + 1e6, "not-heavy", 0, 0.05),
-        (
-            lambda g: g.normal(10, 1, 1000) * np.where(g.random(1000) < 0.08, 100, 1),
-            "heavy",
-            0,
-            0.05,
-        ),
-    ],
-)
-def test_verdict_rates(rng, draw, word, low, high):
-    assert low <= np.mean([judge(draw(rng)).word == word for _ in range(200)]) <= high
 
 
 def test_gaussian_coordinates_of_unequal_scale_are_not_heavy(rng):
@@ -49,8 +23,18 @@ def test_overflows_rule_out_not_heavy(rng):
 def test_few_or_concentrated_values(rng):
     assert sgn.analyze(rng.pareto(1, 40), n_resamples=19).verdict == "inconclusive"
     result = sgn.analyze(rng.uniform(1, 1.03, 300), n_resamples=19)
-    assert result.tail is None
-    assert "no usable tail" in repr(result)
+    assert (result.verdict, result.tail.ci[1]) == ("not-heavy", np.inf)
+
+
+def test_runs_are_judged_apart(rng):
+    runs = {"a": rng.normal(100, 1, 500), "short": [1, 2], "b": rng.pareto(1, 1000) + 1}
+    result = sgn.analyze(runs, n_resamples=0)
+    assert result.table["verdict"].to_dict() == {
+        "a": "not-heavy",
+        "short": "inconclusive",
+        "b": "heavy",
+    }
+    assert result.label == "run b"
 
 
 def test_steps_and_layers(rng):

@@ -8,19 +8,19 @@ from sgnstats.stats.trend import neighbour_correlation, order_of
 _PILE_WIDTHS = (1e-4, 1e-2, 5e-2)  # of the range: clipped values tie only to rounding
 _PILE_DENSITY = 4  # times that just below
 _PILE_LEVEL = 2e-4
-_SAME = 1e-5  # relative spread of values that all were clipped
+_SAME = 2e-6  # relative spread of values that all were clipped
 _SMOOTHED = 0.8  # the correlation of neighbours, a trend aside
 _SMOOTH_STEPS = 0.5  # the median |log| of the ratio of successive gaps; log 3 in a sorted sample
 
 
-def n_piled_at_top(sizes: np.ndarray) -> int:
+def n_piled_at_top(sizes: np.ndarray, *, tightly: bool) -> int:
     """How many values are piled up at the maximum, far more densely than just below it."""
     top = sizes.max()
     span = np.ptp(sizes)
-    if span <= _SAME * top / 10:
+    if span <= _SAME * top:
         return len(sizes)
     depths = (top - sizes) / span
-    for width in _PILE_WIDTHS:
+    for width in _PILE_WIDTHS[:1] if tightly else _PILE_WIDTHS:
         reach = min(20 * width, 0.25)
         n_piled = np.count_nonzero(depths <= width)
         n_below = np.count_nonzero(depths <= reach) - n_piled

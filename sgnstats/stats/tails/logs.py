@@ -66,13 +66,15 @@ def _hidden_by_logging(x: np.ndarray, spread: np.ndarray) -> str:
     """Why the log cannot show its tail, or nothing."""
     if np.count_nonzero(x) < MIN_VALUES:
         return ""
-    if n_piled := artefacts.n_piled_at_top(abs(spread)):
+    smoothing = artefacts.smoothing(_in_own_order(x, spread))
+    # A smoothed log lingers near its top, so there only a tight pile means clipping.
+    if n_piled := artefacts.n_piled_at_top(abs(spread), tightly=bool(smoothing)):
         return (
             f"{share(n_piled / len(x))} of the values are piled up at {abs(x).max():.4g}, as after "
             "clipping, so the tail above that is unknown. Log the norm before it is clipped: "
             "clip_grad_norm_ returns it."
         )
-    return artefacts.smoothing(_in_own_order(x, spread))
+    return smoothing
 
 
 def _lost_about_trend(trend: Trend, logged: np.ndarray) -> str:
