@@ -131,7 +131,9 @@ def test_damaged_files_give_values_or_a_plain_error(tmp_path_factory, suffix, cu
     path = tmp_path_factory.getbasetemp() / f"damaged.{suffix}"
     path.write_bytes(whole[: cut % len(whole)] + junk.encode() + whole[resume:])
     try:
-        outcome = read_sample(path)[0].dtype.kind == "f"
+        sample, _ = read_sample(path)
+        runs = sample.values() if isinstance(sample, dict) else [sample]
+        outcome = all(run.dtype.kind == "f" for run in runs)
     except ValueError as error:
         outcome = str(error).startswith(str(path))
     assert outcome

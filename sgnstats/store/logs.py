@@ -1,0 +1,208 @@
+"""From a table to its sample: the chosen column's values, run by run."""
+
+from array import array
+from collections.abc import Iterator
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from sgnstats.store import names
+from sgnstats.store.cells import decimal_mark, to_numbers
+from sgnstats.store.columns import Source, by_name, choose, is_whole, listed
+from sgnstats.store.runs import Progress, label_rows, order_runs
+from sgnstats.store.table import Batch, Table
+
+Runs = dict[str, np.ndarray]
+NO_NAMED_RUN = "it holds one run, which has no name. Leave out --run"
+
+
+class _Rows(NamedTuple):
+    """The rows that have a value. The other columns are by their position in the table."""
+
+    values: np.ndarray
+    counters: dict[int, np.ndarray]
+    labels: list[tuple[np.ndarray, list[str]]]  # codes, and the text of each code
+    n_absent: int
+
+
+def read_log(
+    table: Table, column: str | None, decimal: str | None, run: str | None
+) -> tuple[np.ndarray | Runs, list[str]]:
+    """The values, by run if there are several, and notes on how they were read."""
+    sources = choose(table, column)
+    used = listed([source.metric or table.names[source.position] for source in sources])
+    what = "metric" if sources[0].metric else "column" if len(sources) == 1 else "columns"
+    notes = [f"The values are those of {what} {used}.", *table.notes]
+    runs: Runs = {}
+    for source in sources:
+        found, found_notes = _read_runs(table, source, decimal)
+        runs |= found
+        notes += found_notes
+    notes = list(dict.fromkeys(notes))
+    if not runs:
+        raise ValueError(f"there is no value in {what} {used}")
+    if run is not None:
+        if list(runs) == [""]:
+            raise ValueError(NO_NAMED_RUN)
+        name = list(runs)[by_name(list(runs), run, "run")]
+        return runs[name], [*notes, f"Only run {name!r} is used."]
+    if len(runs) == 1:
+        return next(iter(runs.values())), notes
+    notes.append(
+        f"The file holds {len(runs)} runs, which are kept apart: {listed(list(runs))}. "
+        "Pick one with --run."
+    )
+    return runs, notes
+
+
+def _read_runs(table: Table, source: Source, decimal: str | None) -> tuple[Runs, list[str]]:
+    rows = _read_rows(table, source, decimal)
+    notes = []
+    if rows.n_absent:
+        skipped = "row has no value and is" if rows.n_absent == 1 else "rows have no value and are"
+        where = f"Run {source.run!r}: " if source.run else ""
+        notes.append(f"{where}{rows.n_absent} {skipped} skipped.")
+    if not len(rows.values):
+        return {}, notes
+    counters = {names.role(table.names[j]): counter for j, counter in rows.counters.items()}
+    groups = {"": slice(None)} if not rows.labels else label_rows(rows.labels, len(rows.values))
+    runs: Runs = {}
+    for name, selected in groups.items():
+        values = rows.values[selected]
+        own = {role: counter[selected] for role, counter in counters.items()}
+        if table.is_printed and (stray := _stray_lines(own)).any():
+            values = values[~stray]
+            own = {role: counter[~stray] for role, counter in own.items()}
+            notes.append(f"Lines that give a value without a step are skipped: {stray.sum()}.")
+        found, found_notes = order_runs(source.run + name, values, _progress(own))
+        runs |= found
+        notes += found_notes
+    return runs, notes
+
+
+def _batches(table: Table, source: Source, others: list[int]) -> Iterator[Batch]:
+    """The source's column and the others, in the source's rows."""
+    if source.metric_position is None:
+        yield from table.read([source.position, *others])
+        return
+    for places, (*columns, metrics) in table.read(
+        [source.position, *others, source.metric_position]
+    ):
+        kept = [metric.strip() == source.metric for metric in metrics]
+        yield Batch(list(compress(places, kept)), [list(compress(c, kept)) for c in columns])
+
+
+def _companions(table: Table, source: Source) -> tuple[list[int], list[int]]:
+    """The positions of the columns that may put the rows in order, and of those that name runs."""
+    roles = {
+        position: names.role(name)
+        for position, name in enumerate(table.names)
+        if position not in (source.position, source.metric_position)
+        and names.split_run(name)[0] in ("", source.run)
+    }
+    counters = [
+        position
+        for position, role in roles.items()
+        if any(kind.fullmatch(role) for kind in (names.STEP, names.EPOCH, names.BATCH))
+    ]
+    clocks = [position for position, role in roles.items() if names.CLOCK.fullmatch(role)]
+    labels = [position for position, role in roles.items() if names.RUN.fullmatch(role)]
+    return counters or clocks[:1], labels
+
+
+def _read_rows(table: Table, source: Source, decimal: str | None) -> _Rows:
+    cells = (cell for batch in _batches(table, source, []) for cell in batch.columns[0])
+    mark = decimal or decimal_mark(cells, table.has_semicolons)
+    counters, labels = _companions(table, source)
+    values = array("d")
+    absent = array("b")
+    counts = {position: array("d") for position in counters}
+    codes = {position: array("i") for position in labels}
+    texts: dict[int, dict[str, int]] = {position: {"": 0} for position in labels}
+    for places, (column, *others) in _batches(table, source, counters + labels):
+        numbers = to_numbers(column, mark)
+        if numbers.unreadable:
+            row = numbers.unreadable[0]
+            cell = column[row].strip()[:40]
+            raise ValueError(f"{table.place} {places[row]} holds {cell!r}, which is not a number")
+        values.frombytes(numbers.values.tobytes())
+        absent.frombytes(numbers.absent.tobytes())
+        for position, other in zip(counters + labels, others, strict=True):
+            if position in counts:
+                counts[position].frombytes(_counts(other, mark).tobytes())
+            else:
+                known = texts[position]
+                codes[position].extend(known.setdefault(cell.strip(), len(known)) for cell in other)
+    is_absent = np.frombuffer(absent, bool)
+    filled = ~is_absent if is_absent.any() else slice(None)
+    rows = _Rows(np.asarray(values)[filled], {}, [], int(is_absent.sum()))
+    # An epoch or a run may be written once, above its rows.
+    for position in counters:
+        counter = np.asarray(counts[position])
+        if names.EPOCH.fullmatch(names.role(table.names[position])):
+            counter = _carried_down(counter, np.isnan(counter))
+        rows.counters[position] = counter[filled]
+    for position in labels:
+        label = np.asarray(codes[position])
+        if not table.is_printed:  # where "Saving model 3" names no run
+            label = _carried_down(label, label == 0)
+        rows.labels.append((label[filled], list(texts[position])))
+    return rows
+
+
+def _counts(cells: list[str], mark: str) -> np.ndarray:
+    """Numbers, or ISO dates as numbers. Any other cell gives NaN."""
+    numbers = to_numbers(cells, mark)
+    if len(numbers.unreadable) < max(len(cells), 1):
+        return np.where(np.isinf(numbers.values), np.nan, numbers.values)
+    import pandas as pd
+
+    dates = pd.to_datetime(cells, format="ISO8601", errors="coerce", utc=True)
+    return np.asarray((dates - pd.Timestamp(0, tz="UTC")).total_seconds())
+
+
+def _carried_down(column: np.ndarray, is_blank: np.ndarray) -> np.ndarray:
+    if not is_blank.any():
+        return column
+    return column[np.maximum.accumulate(np.where(is_blank, 0, np.arange(len(column))))]
+
+
+def _steps(counters: dict[str, np.ndarray]) -> np.ndarray | None:
+    """The global step or, failing that, the count of steps that falls least often."""
+    ranked = {
+        role: ("global" not in role, np.sum(counter[1:] < counter[:-1]))
+        for role, counter in counters.items()
+        if names.STEP.fullmatch(role)
+        and np.isnan(counter).mean() < 0.5
+        and np.nanmin(counter) < np.nanmax(counter)
+    }
+    return counters[min(ranked, key=ranked.__getitem__)] if ranked else None
+
+
+def _stray_lines(counters: dict[str, np.ndarray]) -> np.ndarray:
+    """Printed lines without the step that most have: settings, warnings and summaries."""
+    steps = _steps(counters)
+    return np.zeros(0, bool) if steps is None else np.isnan(steps)
+
+
+def _progress(counters: dict[str, np.ndarray]) -> Progress | None:
+    steps = _steps(counters)
+    epochs = next((c for role, c in counters.items() if names.EPOCH.fullmatch(role)), None)
+    if epochs is not None:
+        epochs = np.nan_to_num(epochs, nan=-1)
+    if steps is None:
+        if epochs is not None and epochs.min() < epochs.max():
+            return Progress(epochs, counts_steps=False)
+        # Batches and clocks start again within a run, so they only show rows to be newest first.
+        falling = (c for c in counters.values() if len(c) > 4 and np.all(c[1:] <= c[:-1]))
+        return next((Progress(counter, counts_steps=False) for counter in falling), None)
+    is_blank = np.isnan(steps)
+    has_batches = any(map(names.BATCH.fullmatch, counters)) and np.any(steps[1:] == steps[:-1])
+    if is_blank.any():
+        steps = np.nan_to_num(_carried_down(steps, is_blank), nan=np.nanmin(steps))
+    counts_steps = is_whole(steps) and not is_blank.any() and not has_batches
+    if epochs is not None and np.any(np.diff(steps) * np.diff(epochs) < 0):
+        # The steps start again in each epoch.
+        steps = np.unique(epochs, return_inverse=True)[1] * (np.ptp(steps) + 1) + steps
+    return Progress(steps, counts_steps)

@@ -1,0 +1,79 @@
+"""What a training script prints: ``iter 7 grad_norm=1.2``, with other lines in between."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from sgnstats.store import names, text
+from sgnstats.store.cells import unwrap
+from sgnstats.store.table import Table, from_records
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_NUMBER = r"[-+−]?(?:(?:\d(?:[\d.,]*\d)?(?:\.(?=e))?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
+_FIELD = re.compile(
+    rf"""(?<![\w./-])(?:
+        (?P<name>
+            # Other words before a name, such as INFO, are no part of it.
+            (?:(?:grad|gradient|max|maximum|min|mean|avg|average|median|smoothed|total|global|l2
+                |params?|parameter|weights?|clip|clipped|eval|val|learning)\ )*
+            [a-z_][\w./-]*(?:\ ?\([a-z][\w\ -]*\))?
+        )['"]?
+        (?:
+            (?:\s*[=:]\s*|\ +)['"]?(?:\[(?=\ *\d+[/\]]))?\ *
+            (?P<number>{_NUMBER})(?![\w.,:-]?\d|[a-z_])
+            | =['"]?(?P<word>[^\s,;|'"]+)
+        )
+        | (?P<unnamed>\d+\.\d+)
+    )""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_ASSIGNMENT = re.compile(rf"""(?<![\w-])[a-z_][\w./]*['"]? ?[=:] *['"]?{_NUMBER}""", re.IGNORECASE)
+# A number that fills a cell, or two numbers side by side at the end.
+_BARE_NUMBER = re.compile(
+    rf'(^|[,;\t|])[ "]*{_NUMBER}[ "]*([,;\t|]|$)|(^|\s){_NUMBER}\s+{_NUMBER}\s*$', re.IGNORECASE
+)
+
+
+def is_printed(path: Path, head: list[str], tail: list[str]) -> bool:
+    """Whether the numbers have their names beside them, and not in a header."""
+    body = [_plain(line) for line in tail[len(tail) // 2 :] if re.search(r"\d", line)]
+    prose = [line for line in body if not _BARE_NUMBER.search(line)]
+    # A label such as lr=0.1 in a table's cell repeats, and a measurement does not.
+    if len(set(_ASSIGNMENT.findall("\n".join(prose)))) > max(2, len(body) / 2):
+        return True
+    if "value" in head[0].lower().split() and not _ASSIGNMENT.search(head[0]):
+        return False  # a long table, whose rows may read "grad_norm 1.2"
+    n_norms = 0
+    for _, chunk in text.chunks(path):
+        if not re.search(r"norm['\"]?[ =:]", chunk.lower()):
+            continue
+        for line in chunk.split("\n"):
+            n_norms += bool(names.gradient_norms(list(_fields(line))))
+            if n_norms > 2:  # more than a title would hold
+                return True
+    return False
+
+
+def read_printed(path: Path) -> Table:
+    def records() -> Iterator[tuple[int, dict[str, str]]]:
+        for number, line in text.lines(path):
+            if fields := _fields(line):
+                yield number, fields
+
+    return replace(from_records(records, "line"), is_printed=True)
+
+
+def _plain(line: str) -> str:
+    return unwrap(_COLOUR.sub("", line))
+
+
+def _fields(line: str) -> dict[str, str]:
+    """The values by name. A name that a line repeats is numbered."""
+    fields: dict[str, str] = {}
+    for field in _FIELD.finditer(_plain(line)):
+        name = field["name"] or "unnamed number"
+        if name in fields:
+            name = f"{name} #{len(fields) + 1}"
+        fields[name] = field["number"] or field["word"] or field["unnamed"]
+    return fields
