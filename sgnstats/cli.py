@@ -125,11 +125,17 @@ def analyze(
     file: Annotated[
         Path,
         typer.Argument(
-            help="A .nc, .npy, .npz, CSV, TSV or text file, or a recorder's folder.",
+            help="A training log (CSV, text, JSON, Parquet, TensorBoard), a .nc, .npy or .npz "
+            "file, or the folder of a recorder, a checkpoint or event files.",
             show_default=False,
         ),
     ],
-    column: Annotated[str | None, _option("The column, or the array of a .npz.")] = None,
+    column: Annotated[
+        str | None, _option("The column, metric or array. Default: the gradient norm.")
+    ] = None,
+    run_name: Annotated[
+        str | None, _option("One run of a file that holds several.", "--run")
+    ] = None,
     as_json: Annotated[bool, _option("Print JSON.", "--json")] = False,
     out: Annotated[
         Path | None, _option("Also write a report, JSON and figures to this folder.")
@@ -144,7 +150,7 @@ def analyze(
     with _one_line_errors():
         from sgnstats.store.samples import read_sample
 
-        sample, notes = read_sample(file, column, decimal)
+        sample, notes = read_sample(file, column, decimal, run_name)
         from sgnstats.analysis import analyze as analyze_sample
 
         analysis = analyze_sample(sample, rng=seed)

@@ -97,6 +97,28 @@ def test_analyze(cli, tmp_path, rng):
     assert cli("analyze", "absent.csv").stderr == "Error: absent.csv: No such file or directory.\n"
 
 
+def test_analyze_picks_a_run(cli, tmp_path, rng):
+    sizes = {"short": 30, "long": 45}
+    rows = [f"{run},{i},2.5,{rng.lognormal()}\n" for run, n in sizes.items() for i in range(n)]
+    (tmp_path / "log.csv").write_text("run,step,loss,grad_norm\n" + "".join(rows))
+    found = json.loads(cli("analyze", "log.csv", "--run", "long", "--json").stdout)
+    assert found["n"] == 45
+    assert "'grad_norm'" in found["notes"][0]
+    assert "'short', 'long'" in cli("analyze", "log.csv", "--run", "other").stderr
+
+
+def test_a_csv_is_read_without_the_heavy_libraries(tmp_path):
+    (tmp_path / "log.csv").write_text("step,g\n0,1.5\n1,2.5\n")
+    script = (
+        "import pathlib, sys; from sgnstats.store.samples import read_sample; "
+        "read_sample(pathlib.Path(sys.argv[1])); print(*sys.modules)"
+    )
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, tmp_path / "log.csv"], text=True
+    )
+    assert not {"torch", "tensorboard", "pyarrow", "pandas"} & set(output.split())
+
+
 def test_help_imports_no_torch():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "sgnstats", "--help"],
