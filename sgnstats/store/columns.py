@@ -86,20 +86,24 @@ def _matches(choices: list[str], wanted: str) -> list[int]:
 
 def _in_long_table(table: Table, column: str | None) -> Source | None:
     """The rows of one metric, if the table has a row for each metric and step."""
-    said = [names.words(name) for name in table.names]
-    keys = [j for j, name in enumerate(said) if names.METRIC.fullmatch(name)]
-    value = next((j for j, name in enumerate(said) if name in ("value", "metric value")), None)
-    if value is None or not keys:
+    roles = [names.role(name) for name in table.names]
+    value = next((j for j, role in enumerate(roles) if names.VALUE.fullmatch(role)), None)
+    if value is None:
         return None
-    key = min(keys, key=lambda j: said[j] == "name")  # beside a metric, that is the run's name
-    metrics: dict[str, None] = {}
-    n_rows = 0
-    for _, (cells,) in table.read([key]):
-        metrics.update(dict.fromkeys(map(str.strip, cells)))
-        n_rows += len(cells)
-    choices = [metric for metric in metrics if metric]
-    names_each_row = said[key] in ("name", "key") and len(choices) == n_rows
-    if names_each_row or all(map(is_number, choices)):
+    others = [j for j in range(len(roles)) if j != value]
+    others.sort(key=lambda j: roles[j] == "name")  # beside a metric, that is the run's name
+    previews = _previews(table, others)
+    texts = (j for j in others if previews[j] and not any(map(is_number, previews[j])))
+    for key in texts:
+        is_named_so = names.METRIC.fullmatch(roles[key]) is not None
+        names_each_row = 1 < len(previews[key]) == len(set(previews[key]))
+        if names_each_row and roles[key] not in ("metric", "tag"):
+            continue
+        cells = (cell.strip() for batch in table.read([key]) for cell in batch.columns[0])
+        choices = list(dict.fromkeys(filter(None, cells)))
+        if is_named_so or names.gradient_norms(choices):
+            break
+    else:
         return None
     if column is not None and not _matches(choices, column):
         named = _matches(table.names, column)
@@ -119,8 +123,8 @@ def _only_measurement(table: Table) -> int:
     found = [j for j in found if _may_be_measured(table.names[j], previews[j])]
     if not found:
         raise ValueError(
-            f"its only numbers are steps, times or indices ({listed(table.names)}). To use one, "
-            "give --column"
+            "its only numbers are steps, times or indices. To use one, give --column: "
+            + listed(table.names)
         )
     if len(found) > 1:
         choices = listed([table.names[j] for j in found])

@@ -18,7 +18,8 @@ def is_json(path: Path, head: list[str], tail: list[str]) -> bool:
         return False
     if _SUFFIXES.intersection(suffix.lower() for suffix in path.suffixes):
         return True
-    return tail[-1].rstrip().endswith(("}", "]")) and (len(first) == 1 or _is_whole(first))
+    is_indented = len(first) == 1 and tail[-1].strip() in ("}", "]")
+    return is_indented or all(map(_is_whole, head + tail[:-1]))
 
 
 def read_json(path: Path, head: list[str]) -> Table:

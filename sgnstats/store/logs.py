@@ -9,8 +9,9 @@ import numpy as np
 
 from sgnstats.store import names
 from sgnstats.store.cells import decimal_mark, to_numbers
-from sgnstats.store.columns import Source, by_name, choose, is_whole, listed
-from sgnstats.store.runs import Progress, label_rows, order_runs
+from sgnstats.store.columns import Source, by_name, choose, listed
+from sgnstats.store.progress import carried_down, find_progress, find_steps
+from sgnstats.store.runs import label_rows, order_runs
 from sgnstats.store.table import Batch, Table
 
 Runs = dict[str, np.ndarray]
@@ -34,6 +35,10 @@ def read_log(
     used = listed([source.metric or table.names[source.position] for source in sources])
     what = "metric" if sources[0].metric else "column" if len(sources) == 1 else "columns"
     notes = [f"The values are those of {what} {used}.", *table.notes]
+    if table.is_printed:
+        others = [name for j, name in enumerate(table.names) if j != sources[0].position]
+        if norms := [name for name in others if names.gradient_norms([name])]:
+            notes.append(f"Norms printed under other names are left out: {listed(norms)}.")
     runs: Runs = {}
     for source in sources:
         found, found_notes = _read_runs(table, source, decimal)
@@ -71,11 +76,13 @@ def _read_runs(table: Table, source: Source, decimal: str | None) -> tuple[Runs,
     for name, selected in groups.items():
         values = rows.values[selected]
         own = {role: counter[selected] for role, counter in counters.items()}
-        if table.is_printed and (stray := _stray_lines(own)).any():
+        steps = find_steps(own) if table.is_printed else None
+        if steps is not None and np.isnan(steps).any():
+            stray = np.isnan(steps)  # settings, warnings and summaries
             values = values[~stray]
             own = {role: counter[~stray] for role, counter in own.items()}
             notes.append(f"Lines that give a value without a step are skipped: {stray.sum()}.")
-        found, found_notes = order_runs(source.run + name, values, _progress(own))
+        found, found_notes = order_runs(source.run + name, values, find_progress(own))
         runs |= found
         notes += found_notes
     return runs, notes
@@ -141,12 +148,12 @@ def _read_rows(table: Table, source: Source, decimal: str | None) -> _Rows:
     for position in counters:
         counter = np.asarray(counts[position])
         if names.EPOCH.fullmatch(names.role(table.names[position])):
-            counter = _carried_down(counter, np.isnan(counter))
+            counter = carried_down(counter, np.isnan(counter))
         rows.counters[position] = counter[filled]
     for position in labels:
         label = np.asarray(codes[position])
         if not table.is_printed:  # where "Saving model 3" names no run
-            label = _carried_down(label, label == 0)
+            label = carried_down(label, label == 0)
         rows.labels.append((label[filled], list(texts[position])))
     return rows
 
@@ -160,49 +167,3 @@ def _counts(cells: list[str], mark: str) -> np.ndarray:
 
     dates = pd.to_datetime(cells, format="ISO8601", errors="coerce", utc=True)
     return np.asarray((dates - pd.Timestamp(0, tz="UTC")).total_seconds())
-
-
-def _carried_down(column: np.ndarray, is_blank: np.ndarray) -> np.ndarray:
-    if not is_blank.any():
-        return column
-    return column[np.maximum.accumulate(np.where(is_blank, 0, np.arange(len(column))))]
-
-
-def _steps(counters: dict[str, np.ndarray]) -> np.ndarray | None:
-    """The global step or, failing that, the count of steps that falls least often."""
-    ranked = {
-        role: ("global" not in role, np.sum(counter[1:] < counter[:-1]))
-        for role, counter in counters.items()
-        if names.STEP.fullmatch(role)
-        and np.isnan(counter).mean() < 0.5
-        and np.nanmin(counter) < np.nanmax(counter)
-    }
-    return counters[min(ranked, key=ranked.__getitem__)] if ranked else None
-
-
-def _stray_lines(counters: dict[str, np.ndarray]) -> np.ndarray:
-    """Printed lines without the step that most have: settings, warnings and summaries."""
-    steps = _steps(counters)
-    return np.zeros(0, bool) if steps is None else np.isnan(steps)
-
-
-def _progress(counters: dict[str, np.ndarray]) -> Progress | None:
-    steps = _steps(counters)
-    epochs = next((c for role, c in counters.items() if names.EPOCH.fullmatch(role)), None)
-    if epochs is not None:
-        epochs = np.nan_to_num(epochs, nan=-1)
-    if steps is None:
-        if epochs is not None and epochs.min() < epochs.max():
-            return Progress(epochs, counts_steps=False)
-        # Batches and clocks start again within a run, so they only show rows to be newest first.
-        falling = (c for c in counters.values() if len(c) > 4 and np.all(c[1:] <= c[:-1]))
-        return next((Progress(counter, counts_steps=False) for counter in falling), None)
-    is_blank = np.isnan(steps)
-    has_batches = any(map(names.BATCH.fullmatch, counters)) and np.any(steps[1:] == steps[:-1])
-    if is_blank.any():
-        steps = np.nan_to_num(_carried_down(steps, is_blank), nan=np.nanmin(steps))
-    counts_steps = is_whole(steps) and not is_blank.any() and not has_batches
-    if epochs is not None and np.any(np.diff(steps) * np.diff(epochs) < 0):
-        # The steps start again in each epoch.
-        steps = np.unique(epochs, return_inverse=True)[1] * (np.ptp(steps) + 1) + steps
-    return Progress(steps, counts_steps)

@@ -28,8 +28,9 @@ CLOCK = re.compile(r"date|datetime|(.* )?(time|timestamp|runtime|walltime)s?")
 COUNT_OF_STEPS = re.compile(r"(.* )?(step|epoch|iter|iteration)s?")
 RUN = re.compile(
     r"(run|trial|experiment|exp|job)( ?(id|name|uuid))?|(random )?seed|id|name|fold|model"
-    r"|optimizer|layer"
+    r"|optimizer|method|algorithm|config|layer"
 )
+VALUE = re.compile(r"(metric )?(value|val)")
 METRIC = re.compile(r"(metric|tag)( name)?|key|name|variable|series")
 
 

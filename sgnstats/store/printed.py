@@ -1,6 +1,7 @@
 """What a training script prints: ``iter 7 grad_norm=1.2``, with other lines in between."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,15 +10,18 @@ from sgnstats.store import names, text
 from sgnstats.store.cells import unwrap
 from sgnstats.store.table import Table, from_records
 
+_UNNAMED = "unnamed number"
+_PROGRESS_BAR = re.compile(r"\d \[[\d:]+<[^,\]]*,[^,\]]*,(?P<postfix>.*)\]")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _NUMBER = r"[-+−]?(?:(?:\d(?:[\d.,]*\d)?(?:\.(?=e))?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
 _FIELD = re.compile(
     rf"""(?<![\w./-])(?:
         (?P<name>
-            # Other words before a name, such as INFO, are no part of it.
+            # Words before a name are part of it only if they qualify it: not INFO.
+            (?-i:(?!info|warning)[a-z][a-z\d]{{2,}}\ (?=grad))?
             (?:(?:grad|gradient|max|maximum|min|mean|avg|average|median|smoothed|total|global|l2
                 |params?|parameter|weights?|clip|clipped|eval|val|learning)\ )*
-            [a-z_][\w./-]*(?:\ ?\([a-z][\w\ -]*\))?
+            [a-z_][\w./-]*(?:\ ?\([a-z][\w\ -]*\)|\ (?:before|after)\ clip\w*)?
         )['"]?
         (?:
             (?:\s*[=:]\s*|\ +)['"]?(?:\[(?=\ *\d+[/\]]))?\ *
@@ -57,7 +61,12 @@ def is_printed(path: Path, head: list[str], tail: list[str]) -> bool:
 
 def read_printed(path: Path) -> Table:
     def records() -> Iterator[tuple[int, dict[str, str]]]:
+        last_postfix = ""
         for number, line in text.lines(path):
+            if bar := _PROGRESS_BAR.search(line):
+                if bar["postfix"] == last_postfix:
+                    continue  # tqdm has drawn the same values again
+                last_postfix = bar["postfix"]
             if fields := _fields(line):
                 yield number, fields
 
@@ -69,11 +78,16 @@ def _plain(line: str) -> str:
 
 
 def _fields(line: str) -> dict[str, str]:
-    """The values by name. A name that a line repeats is numbered."""
-    fields: dict[str, str] = {}
-    for field in _FIELD.finditer(_plain(line)):
-        name = field["name"] or "unnamed number"
-        if name in fields:
-            name = f"{name} #{len(fields) + 1}"
-        fields[name] = field["number"] or field["word"] or field["unnamed"]
-    return fields
+    """The values by name. Names that a line repeats are numbered by their place in it."""
+    found = [
+        (field["name"] or _UNNAMED, field["number"] or field["word"] or field["unnamed"])
+        for field in _FIELD.finditer(_plain(line))
+    ]
+    fields = dict(found)
+    if len(fields) == len(found):
+        return fields
+    counts = Counter(name for name, _ in found)
+    return {
+        name if counts[name] == 1 else f"{name} #{place}": value
+        for place, (name, value) in enumerate(found, 1)
+    }

@@ -1,17 +1,11 @@
 """The runs that a log stacks, each in the order of its steps."""
 
-from typing import NamedTuple
-
 import numpy as np
 
+from sgnstats.store.progress import Progress
+
 _MOST_INTERLEAVED = 32
-
-
-class Progress(NamedTuple):
-    """How far training had come at each row."""
-
-    position: np.ndarray
-    counts_steps: bool  # and not epochs, of which each has many rows
+_ROWS_OF_A_RUN = 20  # with this many rows for each, any number of labels are runs
 
 
 def label_rows(labels: list[tuple[np.ndarray, list[str]]], n_rows: int) -> dict[str, np.ndarray]:
@@ -22,7 +16,7 @@ def label_rows(labels: list[tuple[np.ndarray, list[str]]], n_rows: int) -> dict[
         present = np.unique(codes)
         if len(present) == 1:
             constant.append(texts[present[0]])
-        if n_rows < len(present) * min(len(present), 20):
+        if n_rows < len(present) * min(len(present), _ROWS_OF_A_RUN):
             continue  # too few rows for each: these name examples or draws
         finer = {}
         for name, rows in groups.items():

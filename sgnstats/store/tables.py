@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -92,22 +93,27 @@ def _find_header(
     numeric = {j for row in body for j, cell in enumerate(row[:width]) if is_number(cell)}
     if not numeric:
         raise ValueError("it has no column of numbers")
-    header: Row = []
-    header_line = 0
+    above: list[tuple[int, Row]] = [(0, [])]
     for number, line in text.lines(path):
         row = _cells(line, separator)
+        header = above[-1][1]
         if not header and width > 1 and row == ["", *map(str, range(width - 1))]:
             return number, row  # pandas' index beside unnamed columns
         cells = [cell for j, cell in enumerate(row) if j in numeric and not is_absent(cell)]
-        is_data = len(row) >= width and bool(cells) and all(map(is_number, cells))
-        has_bad_cell = len(header) >= width and 2 * sum(map(is_number, row)) > width
-        if is_data or has_bad_cell:
-            return header_line, header
+        if len(row) >= width and cells and all(map(is_number, cells)):
+            break
         lacks_its_values = not cells and len(row) >= width and len(header) >= width
         if not lacks_its_values and not all(map(is_absent, row)):
-            header = row
-            header_line = number
-    return 0, []
+            above.append((number, row))
+    else:
+        return above[0]
+    # Numbers below a header are a row with a bad cell, which is to be reported.
+    for (_, header), (_, row) in reversed(list(pairwise(above))):
+        n_numbers = sum(is_number(cell) for j, cell in enumerate(row) if j in numeric)
+        if len(header) < width or 2 * n_numbers < len(numeric):
+            break
+        above.pop()
+    return above[-1]
 
 
 def _names(header: Row, width: int) -> list[str]:

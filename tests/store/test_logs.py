@@ -75,6 +75,12 @@ LOGS = {
     "chatter.log": "Loading shard\n" * 300
     + lines("step {i}: grad_norm: {g}\nSaving model {i}", "grad_norm: 1.0")
     + "Evaluating\n" * 300,
+    "tqdm.log": lines(
+        "{i}/12 [00:01<00:09, 1.2it/s, gnorm={g}]\r{i}/12 [00:01<00:08, 1.3it/s, gnorm={g}]"
+    ),
+    "json_among_text.log": lines('{{"step": {i}, "grad_norm": {g}}}\nSaved') + '{"done": 1}',
+    "clipping.log": lines("grad norm before clipping: {g}, grad norm after clipping: 1.0"),
+    "long_by_content.csv": lines("{i},loss,{l}\n{i},grad_norm,{g}", "step,quantity,val"),
     "series.csv": pd.Series(NORMS).to_csv(index=False),
     "newest_first.csv": pd.DataFrame(RECORDS[::-1]).to_csv(),
     "newest_first_by_date.csv": pd.DataFrame(
@@ -125,6 +131,8 @@ def test_the_gradient_norm_is_found_and_named(read, name):
             lines("acc,{i},{g}\nloss,{i},{l}", "key,step,value"),
             "metric with --column: 'acc', 'loss'",
         ),
+        (lines("step {i}: actor grad norm {g}\nstep {i}: critic grad norm {h}"), "'critic grad"),
+        (lines("A grad_norm={g} B grad_norm={h}"), "'grad_norm #1', 'grad_norm #2'"),
         (json.dumps({"loss": LOSSES, "g": [1.5, 2.5]}), "'loss', 'g'"),
     ],
 )
@@ -143,11 +151,12 @@ def test_no_column_is_chosen_by_elimination(read, content, question):
         ("a.log", LOGS["equals.log"] + "iter 12 grad_norm=oops", "line 13 holds 'oops'"),
         ("a.csv", "step,g\n" + "1,2.5\n" * 30_000 + "2,oops\n", "line 30002 holds 'oops'"),
         ("a.csv", lines("{i},{g}", "step,g") + '12,"3\n13,4\n', "line 14 has a quote"),
+        ("a.csv", "run,step,g\na,0,#DIV/0!\n" + "a,1,2.5\n" * 9, "line 2 holds '#DIV/0!'"),
         ("a.csv.gz", gzip.compress(b"1.5\n" * 99)[:-9], "cannot be unpacked"),
         ("a.parquet", "1.5\n" * 9, "Parquet"),
         ("events.out.tfevents.1.host", "1.5\n" * 9, "no scalar"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_errors_name_the_file_the_line_and_the_cause(read, name, content, cause):
     with pytest.raises(ValueError, match=f"{name}.*{cause}"):
@@ -157,6 +166,12 @@ def test_errors_name_the_file_the_line_and_the_cause(read, name, content, cause)
 @pytest.mark.parametrize("name", ["mlflow_long.csv", "bars.log", "trainer_state.json"])
 def test_another_column_can_be_named(read, name):
     assert read(LOGS[name], name, column="loss")[0] == LOSSES
+
+
+def test_a_norm_printed_under_another_name_is_mentioned(read):
+    values, notes = read(LOGS["equals.log"] + "iter 12 skipped grad_norm=inf")
+    assert values == NORMS
+    assert "'skipped grad_norm'" in notes
 
 
 def test_naming_the_value_column_pools_no_metrics(read):
