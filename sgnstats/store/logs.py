@@ -35,7 +35,7 @@ def read_log(
     used = listed([source.metric or table.names[source.position] for source in sources])
     what = "metric" if sources[0].metric else "column" if len(sources) == 1 else "columns"
     notes = [f"The values are those of {what} {used}.", *table.notes]
-    if table.is_printed:
+    if table.is_printed and column is None:
         others = [name for j, name in enumerate(table.names) if j != sources[0].position]
         if norms := [name for name in others if names.gradient_norms([name])]:
             notes.append(f"Norms printed under other names are left out: {listed(norms)}.")
@@ -77,8 +77,8 @@ def _read_runs(table: Table, source: Source, decimal: str | None) -> tuple[Runs,
         values = rows.values[selected]
         own = {role: counter[selected] for role, counter in counters.items()}
         steps = find_steps(own) if table.is_printed else None
-        if steps is not None and np.isnan(steps).any():
-            stray = np.isnan(steps)  # settings, warnings and summaries
+        # Settings, warnings and summaries have no step. An overflow is kept even so.
+        if steps is not None and (stray := np.isnan(steps) & np.isfinite(values)).any():
             values = values[~stray]
             own = {role: counter[~stray] for role, counter in own.items()}
             notes.append(f"Lines that give a value without a step are skipped: {stray.sum()}.")

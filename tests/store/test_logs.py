@@ -174,6 +174,10 @@ def test_a_norm_printed_under_another_name_is_mentioned(read):
     assert "'skipped grad_norm'" in notes
 
 
+def test_an_overflow_printed_without_its_step_is_kept(read):
+    assert read(LOGS["equals.log"] + "Overflow! grad_norm=inf")[0] == [*NORMS, np.inf]
+
+
 def test_naming_the_value_column_pools_no_metrics(read):
     assert read(LOGS["mlflow_long.csv"], column="value")[0] == NORMS
 
