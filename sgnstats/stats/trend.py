@@ -4,9 +4,10 @@ Norms from early and late in training differ in scale. Pooled, a decay as t^-a l
 with index 1/a, so a tail is judged on each value over the rolling median around it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from scipy import ndimage, special, stats
@@ -17,6 +18,7 @@ _FEWEST_VALUES = 50
 _LEVEL = 1e-4  # of each test for a trend
 _SETTLING = 10  # values at the start of a run, whose level cannot be told
 _NARROWEST = 5  # half-width of the rolling median
+_TINY = 1e-300
 _JUMP_WINDOW = 15
 _JUMP_LASTS = 30
 
@@ -91,10 +93,11 @@ def find_trend(x: np.ndarray) -> Trend | None:
     for start, stop in pairwise([0, *restarts, len(values)]):
         run = slice(start, stop)
         if is_signed:
-            centre[run] = _rolling_median(values[run], half_width)
-        level[run] = _rolling_median(abs(values[run] - centre[run]), half_width)
+            centre[run] = _smooth(values[run], half_width)
+        distances = np.maximum(abs(values[run] - centre[run]), _TINY)
+        level[run] = np.exp(_smooth(np.log(distances), half_width))
         is_kept[max(start - 2, 0) : start + _SETTLING] = False  # a restart may be placed late
-    if not level.all():  # no spread about the trend
+    if level.min() < 2 * _TINY:  # no spread about the trend
         return None
     kept = np.ones(len(x), dtype=bool)
     kept[places] = is_kept
@@ -143,15 +146,53 @@ def _starts_high(x: np.ndarray) -> bool:
     return bool(special.gammaincc(counts, sums[counts - 1]).min() < _LEVEL / 2)
 
 
-def _rolling_median(x: np.ndarray, half_width: int) -> np.ndarray:
-    """Windows are centred, so they follow any monotone trend. They narrow towards the ends."""
-    n = len(x)
-    level = ndimage.median_filter(x, min(2 * half_width + 1, n), mode="nearest")
-    for t in {*range(min(2 * half_width, n)), *range(max(n - half_width, 0), n)}:
-        reach = max(min(t // 2, n - 1 - t, half_width), _NARROWEST)
-        middle = max(min(t, n - 1 - reach), reach)
-        level[t] = np.median(x[middle - reach : middle + reach + 1])
-    return level
+def _smooth(y: np.ndarray, half_width: int) -> np.ndarray:
+    """The level of one run: a curve through the middles of windows, and a rolling median at any step.
+
+    A plain rolling median often equals the very value that it is to be compared with. That would
+    put an atom into the ratios, and every fit would be rejected.
+    """
+    curve = _through_windows(y, half_width, np.median)
+    # Where the trend is steep, a median is one noisy value. What the curve leaves over is flat.
+    curve += _through_windows(y - curve, half_width, _interquartile_mean)
+    rolling = ndimage.median_filter(y, min(2 * half_width + 1, len(y)), mode="nearest")
+    is_missed = abs(rolling - curve) > 3 * _noise(y)
+    is_missed[:half_width] = False  # there the padding makes the rolling median the first value
+    is_missed[-half_width:] = False
+    near_step = ndimage.maximum_filter1d(is_missed, 3 * half_width)
+    near_step[:half_width] = False
+    near_step[-half_width:] = False
+    return np.where(near_step, rolling, curve)
+
+
+def _through_windows(y: np.ndarray, half_width: int, middle_of: Callable[[np.ndarray], Any]) -> np.ndarray:
+    """Windows are centred, so they follow any monotone trend. They narrow towards the ends.
+
+    Their middles are joined by lines in log time, which is exact for a power-law decay.
+    """
+    n = len(y)
+    places = []
+    middles = []
+    place = _NARROWEST
+    while place < n:
+        reach = max(min(place // 2, n - 1 - place, half_width), _NARROWEST)
+        place = min(place, n - 1 - reach)
+        places.append(place)
+        middles.append(middle_of(y[place - reach : place + reach + 1]))
+        if place == n - 1 - _NARROWEST:
+            break
+        place += max(min(reach, (n - 1 - place) // 2), _NARROWEST)
+    return np.interp(np.log1p(np.arange(n)), np.log1p(places), middles)
+
+
+def _interquartile_mean(y: np.ndarray) -> float:
+    quarter = len(y) // 4
+    return float(np.sort(y)[quarter : len(y) - quarter].mean())
+
+
+def _noise(y: np.ndarray) -> float:
+    """The standard deviation about a slow trend, if the noise is Gaussian."""
+    return float(1.05 * np.median(abs(np.diff(y))))
 
 
 def _restarts(logs: np.ndarray) -> list[int]:
@@ -160,7 +201,7 @@ def _restarts(logs: np.ndarray) -> list[int]:
     A rolling median follows a step. It misses a jump that decays again, as a new run's start does.
     """
     n = len(logs)
-    noise = 1.05 * np.median(abs(np.diff(logs)))  # the standard deviation, if Gaussian
+    noise = _noise(logs)
     half = _JUMP_WINDOW // 2
     medians = ndimage.median_filter(logs, _JUMP_WINDOW, mode="nearest")
     places = np.arange(_JUMP_LASTS, n - _JUMP_LASTS)

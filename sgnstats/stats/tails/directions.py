@@ -87,4 +87,5 @@ def _is_heavier(along: Verdict, best: Verdict) -> bool:
     if along.word == "heavy":
         return not best.part or best.word != "heavy" or along.tail.xi > best.tail.xi
     # A direction that is itself light is no reason to leave the norms.
-    return best.word == "not-heavy" and along.word == "inconclusive" and not along.is_bent
+    may_be_heavy = along.word == "inconclusive" and along.tail.alpha < 2 and not along.is_bent
+    return best.word == "not-heavy" and may_be_heavy

@@ -10,8 +10,9 @@ from sgnstats.stats.tails import artefacts
 from sgnstats.stats.tails.directions import cross_projections, judge_vectors
 from sgnstats.stats.tails.noise import NoiseTail, gaussian_ratio
 from sgnstats.stats.tails.verdict import MIN_VALUES, Verdict, inconclusive, judge
-from sgnstats.stats.trend import Trend, find_trend, order_of
+from sgnstats.stats.trend import Trend, find_trend, neighbour_correlation, order_of
 
+_SMOOTH_RATIOS = 0.9  # the correlation of neighbours
 _PARTNERS = 8  # each vector is multiplied with so many others
 
 
@@ -79,7 +80,7 @@ def _hidden_by_logging(x: np.ndarray, spread: np.ndarray) -> str:
 
 def _lost_about_trend(trend: Trend, logged: np.ndarray) -> str:
     """Why the values about the trend do not show the noise, or nothing."""
-    if np.mean(trend.logged == trend.level + trend.centre) > 0.5:
+    if neighbour_correlation(trend.ratios) > _SMOOTH_RATIOS:
         return "The values follow a smooth curve, with too little noise about it to judge a tail."
     cell_widths = rounding.spacing(logged)
     if cell_widths is None:

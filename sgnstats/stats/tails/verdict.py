@@ -188,10 +188,13 @@ class _Judgement:
         if n_light := self._n_light_at_top():
             finding = f", but the {n_light} largest fall faster than any power with index 2"
             return "not-heavy", finding + self._cut_off() + self._rival(), is_bent
-        if objection := self._cut_off() + self._rival():
-            return "inconclusive", f", but not as a power law{objection}", is_bent
-        if lightest <= _BOUNDARY:
-            return "inconclusive", ", which may lie on either side of 2", False
+        cut_off = self._cut_off()
+        rival = self._rival()
+        if lightest <= _BOUNDARY and not cut_off:
+            finding = f", which may lie on either side of 2{rival}"
+            return "inconclusive", finding, is_bent and bool(rival)
+        if cut_off or rival:
+            return "inconclusive", f", but perhaps not as a power law{cut_off}{rival}", is_bent
         if bursts := self._bursts():
             return "inconclusive", f", but {bursts}", True
         return "heavy", ", which is below 2", False
