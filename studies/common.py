@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 import sgnstats as sgn
+from sgnstats.analysis.rows import TAIL_COLUMNS
 from sgnstats.experiment.task import single_threaded
 from sgnstats.plot.style import new_figure
 
@@ -91,17 +92,26 @@ def log_x(ax: Axes, values: Any) -> None:
     ax.xaxis.set_minor_locator(NullLocator())
 
 
-def tail_row(values: Any) -> Row:
-    """Hill's index with its interval, and the verdict."""
-    analysis = sgn.analyze(np.asarray(values), families=["normal"], n_resamples=0)
-    alpha, low, high = (analysis.tail.alpha, *analysis.tail.ci) if analysis.tail else [np.nan] * 3
-    return {"alpha": alpha, "alpha_low": low, "alpha_high": high, "verdict": analysis.verdict}
+def tail_row(noise: xr.Dataset) -> Row:
+    """The verdict on one step's examples, with the tail index and what stands beside it."""
+    whole = noise.drop_vars(["layer_norm", "projection", "coordinate"], errors="ignore")
+    row = sgn.analyze(whole, families=["normal"], n_resamples=0).row()
+    return {column: row[column] for column in TAIL_COLUMNS}
 
 
 def fit_row(values: Any, families: Iterable[str], quick: bool) -> Row:
-    fits = sgn.compare_fits(values, list(families), n_resamples=19 if quick else 199, rng=0)
-    columns = {"p": "pvalue", "ad": "ad", "qq": "qq_correlation"}
-    return {
-        "best_fit": fits.index[0],
-        **{f"{key}_{f}": fits.at[f, c] for key, c in columns.items() for f in families},
-    }
+    analysis = sgn.analyze(values, families=list(families), n_resamples=19 if quick else 199)
+    row = analysis.row()
+    columns = [f"{statistic}_{family}" for statistic in ("p", "ad", "qq") for family in families]
+    return {column: row[column] for column in ["best_fit", *columns]}
+
+
+def tail_table(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """Medians and ranges of the tail's figures, and how often each verdict came."""
+    verdicts = pd.crosstab([rows[key] for key in by], rows["verdict"])
+    return spread(rows, by, "alpha", "gaussian_ratio", "n_half").join(verdicts)
+
+
+def with_examples(noise: xr.Dataset, *names: str) -> xr.Dataset:
+    """What a study stores: these variables, and those that the verdict rests on."""
+    return noise[[*names, "example_norm", "example_projection", "product_variance"]]

@@ -165,7 +165,9 @@ def _smooth(y: np.ndarray, half_width: int) -> np.ndarray:
     return np.where(near_step, rolling, curve)
 
 
-def _through_windows(y: np.ndarray, half_width: int, middle_of: Callable[[np.ndarray], Any]) -> np.ndarray:
+def _through_windows(
+    y: np.ndarray, half_width: int, middle_of: Callable[[np.ndarray], Any]
+) -> np.ndarray:
     """Windows are centred, so they follow any monotone trend. They narrow towards the ends.
 
     Their middles are joined by lines in log time, which is exact for a power-law decay.

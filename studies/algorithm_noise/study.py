@@ -25,6 +25,7 @@ from studies.common import (
     seeds,
     spread,
     tail_row,
+    tail_table,
 )
 
 WORKLOADS: dict[str, dict[str, Any]] = {
@@ -40,12 +41,13 @@ def noise(quick: bool, workload: str, depth: int, seed: int) -> list[Row]:
     rows, n_steps = [], 2 if quick else 600
 
     def visit(step: int, trained: Any) -> None:
-        norm = measure(trained, batch_size=8)["norm"].values
+        measured = measure(trained, batch_size=8)
+        norm = measured["norm"].values
         rows.append(
             {
                 "step": step,
                 "stretch": np.quantile(norm, 0.99) / np.median(norm),
-                **tail_row(norm),
+                **tail_row(measured),
                 **fit_row(norm, ("normal", "lognormal", "pareto", "chi2"), quick),
             }
         )
@@ -87,11 +89,11 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
         axes.T, part(table, "noise").groupby("step"), strict=True
     ):
         lines(rows, "depth", "alpha", "workload", top).set(
-            title=f"Step {step}", ylabel="Tail index α (Hill)", yscale="log"
+            title=f"Step {step}", ylabel="Examples' tail index α", yscale="log"
         )
         top.axhline(2, **GUIDE)
         lines(rows, "depth", "stretch", "workload", bottom).set(
-            xlabel="Unrolling depth", ylabel="99th percentile / median", yscale="log"
+            xlabel="Unrolling depth", ylabel="Draws' 99th percentile / median", yscale="log"
         )
         log_x(bottom, rows["depth"])
     for ax in axes[:, 0]:
@@ -103,7 +105,6 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
 def summarise(table: pd.DataFrame) -> Iterator[Any]:
     rows = part(table, "noise")
     yield spread(rows, ["workload", "step", "depth"], "alpha", "stretch").sort_index()
-    yield pd.crosstab([rows["workload"], rows["step"]], rows["verdict"]).join(
-        pd.crosstab([rows["workload"], rows["step"]], rows["best_fit"])
-    )
+    yield tail_table(rows, ["workload", "step"])
+    yield pd.crosstab([rows["workload"], rows["step"]], rows["best_fit"])
     yield (rows.filter(regex="^p_") > 0.05).groupby([rows["workload"], rows["step"]]).sum()

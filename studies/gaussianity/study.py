@@ -26,6 +26,8 @@ from studies.common import (
     results,
     seeds,
     spread,
+    tail_row,
+    tail_table,
 )
 
 
@@ -67,6 +69,7 @@ def network(quick: bool, seed: int) -> list[Row]:
             batches=np.arange(n)[:, None],
             n_projections=50,
             method="factored",
+            examples=0,
             spectrum=None,
         )["projection"].values
         for size in (8, 32, 256, 4096):
@@ -84,6 +87,7 @@ def network(quick: bool, seed: int) -> list[Row]:
                 }
             )
         noise = measure(workload, batch_size=32, coordinates=1000, spectrum=None)
+        rows.append({"part": "examples", "step": step, **tail_row(noise)})
         matrix = rng.permutation(noise["coordinate"].values, axis=1)
         control = rng.normal(size=matrix.shape) * matrix.std(0)
         for across, samples in (
@@ -143,3 +147,4 @@ def summarise(table: pd.DataFrame) -> Iterator[Any]:
         part(table, "network"), ["step", "batch_size"], "share_rejected", "pvalue", "test_accuracy"
     )
     yield spread(part(table, "tails"), ["across", "step"], "alpha", "power_law_kept")
+    yield tail_table(part(table, "examples"), ["step"])

@@ -33,6 +33,8 @@ from studies.common import (
     seeds,
     spread,
     tail_row,
+    tail_table,
+    with_examples,
 )
 from studies.gnn_noise.graphs import variant
 
@@ -70,11 +72,13 @@ def fits(quick: bool, model: str, seed: int) -> list[Row]:
                     **fit_row(noise["norm"], FOR_RUNS, quick),
                     "p_gaussian": baseline.pvalue,
                     "ad_chi2_if_gaussian": sgn.fit(gaussian, "chi2", n_resamples=0).ad,
-                    **tail_row(noise["norm"]),
                 }
             )
+        rows.append({"part": "tails", "step": step, **tail_row(noise)})  # at any batch size
         shown[step] = (
-            every[["norm", "spectrum"]].sel(batch_size=16, drop=True).assign_attrs(batch_size=16)
+            with_examples(every, "norm", "spectrum")
+            .sel(batch_size=16, drop=True)
+            .assign_attrs(batch_size=16)
         )
 
     fit(_settings(quick, model, seed), cached_data("digits" if quick else "cora", True), visit)
@@ -211,9 +215,8 @@ def summarise(table: pd.DataFrame) -> Iterator[Any]:
     kept = rows.filter(regex="^p_") > 0.05
     yield kept.groupby(rows["model"]).sum().assign(of=rows["model"].value_counts())
     yield kept.groupby([rows["model"], rows["step"], rows["batch_size"]]).sum()
-    yield pd.crosstab(rows["model"], rows["best_fit"]).join(
-        pd.crosstab(rows["model"], rows["verdict"])
-    )
+    yield pd.crosstab(rows["model"], rows["best_fit"])
+    yield tail_table(part(table, "tails"), ["model", "step"])
     yield spread(
         rows,
         ["model"],

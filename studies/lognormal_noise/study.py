@@ -6,7 +6,6 @@ from typing import Any
 import pandas as pd
 
 import sgnstats as sgn
-from sgnstats.plot.facets import shared_legend
 from sgnstats.store.schema import stack_steps
 from sgnstats.workloads.settings import Settings
 from sgnstats.workloads.trainer import evaluate, fit, measure
@@ -24,6 +23,8 @@ from studies.common import (
     seeds,
     spread,
     tail_row,
+    tail_table,
+    with_examples,
 )
 
 FAMILIES = ("exponential", "lognormal", "pareto")
@@ -34,9 +35,10 @@ def lenet(quick: bool, seed: int) -> list[Row]:
 
     def visit(step: int, workload: Any) -> None:
         noise = measure(workload)
-        shown[step], norm = noise[["norm", "spectrum"]], noise["norm"].values
+        shown[step] = with_examples(noise, "norm", "spectrum")
+        norm = noise["norm"].values
         power_law = sgn.tail_index(
-            norm, "plfit", n_resamples=19 if quick else 199, compare=True, rng=0
+            noise, "plfit", n_resamples=19 if quick else 199, compare=True, rng=0
         )
         rows.append(
             {
@@ -44,7 +46,10 @@ def lenet(quick: bool, seed: int) -> list[Row]:
                 **evaluate(workload),
                 "effective_rank": noise["effective_rank"].item(),
                 **fit_row(norm, FAMILIES, quick),
-                **tail_row(norm),
+                **tail_row(noise),
+                "qq_lognormal_examples": sgn.fit(
+                    noise["example_norm"], "lognormal", n_resamples=0
+                ).qq_correlation,
                 "p_gaussian": sgn.gaussian_baseline(noise, rng=0).pvalue,
                 "plfit_alpha": power_law.alpha,
                 "plfit_n_tail": power_law.n_tail,
@@ -83,11 +88,10 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
             venue=venue,
         ),
     )
-    figure, axes = panels(2, 3, 3.6)
+    figure, axes = panels(2, 3, 4)
     for (top, bottom), stage in zip(axes.T, analysis.stages.values(), strict=True):
-        sgn.plot.hill(stage.values, tail=stage.tail, ax=top).set_title(stage.label.capitalize())
-        sgn.plot.mean_residual_life(stage.values, ax=bottom)
-    shared_legend(figure)
+        sgn.plot.hill(stage, ax=top).set_title(stage.label.capitalize())
+        sgn.plot.survival(stage, ax=bottom).set(xlabel="Example's gradient norm, x")
     yield "lognormal_noise-tails", figure
 
 
@@ -101,11 +105,10 @@ def summarise(table: pd.DataFrame) -> Iterator[Any]:
         "qq_exponential",
         "qq_lognormal",
         "qq_pareto",
-        "alpha",
+        "qq_lognormal_examples",
         "plfit_alpha",
         "plfit_n_tail",
     )
     yield (rows.filter(regex="^p_") > 0.05).groupby(rows["step"]).sum()
-    yield pd.crosstab(rows["step"], rows["best_fit"]).join(
-        pd.crosstab(rows["step"], rows["verdict"])
-    )
+    yield pd.crosstab(rows["step"], rows["best_fit"])
+    yield tail_table(rows, ["step"])

@@ -24,6 +24,8 @@ from studies.common import (
     results,
     seeds,
     spread,
+    tail_row,
+    tail_table,
 )
 
 WIDTH, DEPTH = 64, 3
@@ -47,10 +49,16 @@ def network(quick: bool, width: int, depth: int, seed: int) -> list[Row]:
         size = sum(p.numel() for p in workload.model.parameters())
         disjoint = rng.permutation(n).reshape(-1, 100)
         noise = measure(
-            workload, batches=disjoint, coordinates=np.arange(size), method="loop", spectrum=None
+            workload,
+            batches=disjoint,
+            coordinates=np.arange(size),
+            method="loop",
+            spectrum=None,
+            examples=0,
         )["coordinate"].values
         pooled = sgn.stable_index(noise, "pooled", rng=rng)
-        single = sgn.stable_index(measure(workload, coordinates=100, spectrum=None)).alpha
+        drawn = measure(workload, coordinates=100, spectrum=None)
+        single = np.asarray(sgn.stable_index(drawn).alpha)
         rows.append(
             {
                 "step": step,
@@ -61,6 +69,7 @@ def network(quick: bool, width: int, depth: int, seed: int) -> list[Row]:
                 "per_coordinate": np.nanmedian(single),
                 "share_below_1.8": np.mean(single[np.isfinite(single)] < 1.8),
                 "zeros": np.mean(noise == 0),
+                **tail_row(drawn),
             }
         )
 
@@ -130,3 +139,4 @@ def summarise(table: pd.DataFrame) -> Iterator[Any]:
         "share_below_1.8",
         "train_accuracy",
     )
+    yield tail_table(part(table, "network"), ["width", "depth", "step"])

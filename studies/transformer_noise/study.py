@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -25,6 +24,8 @@ from studies.common import (
     seeds,
     spread,
     tail_row,
+    tail_table,
+    with_examples,
 )
 
 D, CONTEXT = 5, 20
@@ -65,14 +66,15 @@ def initial(quick: bool, scale: float, seed: int) -> Iterator[Row]:
     )
     for size in sizes:
         noise = every.sel(batch_size=size)
-        keep = {f"scale-{scale}": noise[["norm"]]} if (seed, size) == (0, 64) else {}
+        draws = sgn.analyze(noise["norm"], families=["normal"], n_resamples=0)
         yield {
             "batch_size": size,
-            **tail_row(noise["norm"]),
+            "alpha_of_draws": draws.tail.alpha,
             **fit_row(noise["norm"], ("normal", "lognormal"), quick),
             "share_rejected": sgn.normality_test(noise).share_rejected,
-            "keep": keep,
         }
+    keep = {f"scale-{scale}": with_examples(noise, "norm")} if seed == 0 else {}
+    yield {"part": "tails", **tail_row(noise), "keep": keep}
 
 
 def run(quick: bool) -> Results:
@@ -80,32 +82,24 @@ def run(quick: bool) -> Results:
 
 
 def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
-    rows = part(table, "initial")
     figure, axes = panels(1, 3, 2.2)
     for ax, name in zip(axes, ("scale-0.01", "scale-0.1"), strict=False):
-        norm = datasets[name]["norm"].values
-        sgn.plot.survival(norm, ["lognormal"], tail=sgn.tail_index(norm, rng=0), ax=ax).set(
-            title=f"Initial scale {name[6:]}, batches of 64",
-            xlabel="Noise norm $x$",
+        sgn.plot.survival(datasets[name], ax=ax).set(
+            title=f"Initial scale {name[6:]}",
+            xlabel="Prompt's gradient norm $x$",
             ylabel="P(norm ≥ $x$)",
         )
-    lines(
-        rows.assign(scale=rows["scale"].map("scale {}".format)),
-        "batch_size",
-        "alpha",
-        "scale",
-        axes[2],
-    ).legend(title=None)
+    tails = part(table, "tails")
+    lines(tails, "scale", "alpha", None, axes[2])
     axes[2].axhline(2, **GUIDE)
     axes[2].set(
-        xlabel="Batch size", ylabel="Tail index α (Hill)", ylim=(0, np.nanmax(rows["alpha"]) * 1.1)
+        xlabel="Initial scale", ylabel="Tail index α (Hill)", ylim=(0, 1.2 * tails["alpha"].max())
     )
-    log_x(axes[2], rows["batch_size"])
+    log_x(axes[2], tails["scale"])
     yield "transformer_noise", figure
 
 
 def summarise(table: pd.DataFrame) -> Iterator[Any]:
-    rows = part(table, "initial")
-    yield spread(rows, ["scale", "batch_size"], "alpha", "share_rejected", "p_lognormal").join(
-        pd.crosstab([rows["scale"], rows["batch_size"]], rows["verdict"])
-    )
+    yield tail_table(part(table, "tails"), ["scale"])
+    columns = ("alpha_of_draws", "share_rejected", "p_lognormal")
+    yield spread(part(table, "initial"), ["scale", "batch_size"], *columns)

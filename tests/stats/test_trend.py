@@ -74,7 +74,9 @@ def test_a_converging_run_is_judged_about_its_trend_and_says_so(rng):
     assert analysis.verdict == "not-heavy"
     assert "about the trend" in analysis.reason
     assert "The log has a trend" in repr(analysis)
-    assert analysis.to_dict()["trend"]["last_level"] == pytest.approx(np.median(log[-100:]), rel=0.4)
+    assert analysis.to_dict()["trend"]["last_level"] == pytest.approx(
+        np.median(log[-100:]), rel=0.4
+    )
     assert sgn.analyze([*log, np.inf], n_resamples=0).verdict == "inconclusive"
     labels = sgn.plot.overview(analysis).axes[0].get_legend_handles_labels()[1]
     assert labels == ["Logged", "Left out", "Rolling median"]
