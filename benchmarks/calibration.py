@@ -273,16 +273,17 @@ def _trajectory_tests(series: Callable[[Rng], np.ndarray], g: Rng) -> list[float
     quick = {"n_resamples": 39, "rng": g}
     x = series(g)
     y = series(g)
-    points = qq_points(x, "normal", n_resamples=39, rng=g)
+    points = qq_points(x, "normal", n_resamples=199, rng=g)
     outside = ((points.observed < points.low) | (points.observed > points.high)).any()
     vectors = np.stack([x, y], axis=1)
+    pareto = special.ndtr(-x) ** -2.0  # Pareto(0.5) where x is standard normal
     return [
         sgn.independence_test(x, y, **quick).pvalue,
         sgn.fit(x, "normal", **quick).pvalue,
         np.nan if np.isnan(points.low).all() else float(not outside),
         sgn.gaussian_baseline(vectors, **quick).pvalue,
         sgn.normality_test(vectors, n_projections=3, rng=g).pvalue,
-        sgn.tail_index(special.ndtr(x / x.std()) ** -0.5, "plfit", threshold=1, **quick).pvalue,
+        sgn.tail_index(pareto, "plfit", threshold=1, **quick).pvalue,
     ]
 
 
@@ -302,7 +303,7 @@ def trajectories(times: int) -> None:
         }.items()
         for rho in rhos
     }
-    series["random walk, n = 300"] = lambda g: g.normal(size=300).cumsum()
+    series["random walk, n = 300"] = lambda g: g.normal(size=300).cumsum() / 30
     series["decay as t^−0.3, n = 300"] = lambda g: _decay(g, 300)
     series["warm-up of 6, n = 300"] = lambda g: g.normal(size=300) + 6 * (np.arange(300) < 6)
     header(

@@ -13,6 +13,7 @@ _MOST_DIGITS = {2: 24, 10: 6}  # by base
 # 1 / (2 √n). Rounding matters where p √n exceeds this.
 _NEGLIGIBLE = 0.02
 _DECISIVE_ODDS = 1e4  # for significant digits over a fixed grid
+_MOST_VOTES = 10  # of one cell, so that a pile of clipped values does not decide
 
 Cells = tuple[np.ndarray, np.ndarray]  # lower and upper edges
 
@@ -43,14 +44,14 @@ def cells(x: np.ndarray) -> Cells | None:
     if len(np.unique(screened)) == len(screened):
         return None
     distinct, counts = np.unique(x, return_counts=True)
-    edges = _likeliest_cells(distinct) if len(distinct) > 1 else None
+    edges = _likeliest_cells(distinct, counts) if len(distinct) > 1 else None
     if edges is None or not _matters(edges, counts):
         return None
     places = np.searchsorted(distinct, x)
     return edges[0][places], edges[1][places]
 
 
-def _likeliest_cells(distinct: np.ndarray) -> Cells | None:
+def _likeliest_cells(distinct: np.ndarray, counts: np.ndarray) -> Cells | None:
     """Of the roundings that give these values, that with the widest cells is the likeliest."""
     candidates = [
         (_fixed_grid(distinct, _FLOAT64_ERROR), np.log(_DECISIVE_ODDS)),
@@ -58,15 +59,18 @@ def _likeliest_cells(distinct: np.ndarray) -> Cells | None:
         (_significant_digits(distinct, 10), 0.0),
         (_significant_digits(distinct, 2), 0.0),
     ]
+    # No gap beyond the largest value shows how wide its cell is.
+    voting = (distinct != 0) & (abs(distinct) < abs(distinct).max())
+    votes = np.minimum(counts[voting], _MOST_VOTES)
     best = None
     best_log_odds = -np.inf
     for edges, log_prior in candidates:
         if edges is None:
             continue
-        widths = (edges[1] - edges[0])[distinct != 0]
+        widths = (edges[1] - edges[0])[voting]
         # A value can be too large for float64 to hold the edges of its cell.
-        widths = np.maximum(widths, abs(np.spacing(distinct[distinct != 0])))
-        log_odds = log_prior + np.log(widths).sum()
+        widths = np.maximum(widths, abs(np.spacing(distinct[voting])))
+        log_odds = log_prior + votes @ np.log(widths)
         if log_odds > best_log_odds:
             best = edges
             best_log_odds = log_odds

@@ -79,8 +79,8 @@ class RoundedTail:
         n = len(self.low)
         sizes = np.append(np.flatnonzero(np.diff(self.raw.descending)) + 1, n)
         shifts = (self.high - self.low)[sizes - 1] / (2 * self.low[sizes - 1]) * np.sqrt(sizes)
-        n_fine = np.append(shifts > _TOLERATED, True).argmax()
-        n_for_enough_values = np.searchsorted(sizes, MIN_TAIL) + 1
+        n_fine = int(np.append(shifts > _TOLERATED, True).argmax())
+        n_for_enough_values = int(np.searchsorted(sizes, MIN_TAIL)) + 1
         n_used = min(max(n_fine, n_for_enough_values, n_cells), len(sizes))
         return int(sizes[n_used - 1])
 
