@@ -84,7 +84,7 @@ def _measured(request: Request, findings: Findings, check: Check) -> tuple[Outco
         check=check,
         reference=reference,
         batches=batches,
-        sample=choose_examples(request, findings, reference),
+        sample=choose_examples(request, reference),
     )
     plan = make_plan(job, request.options.method)
     refusals = [plan.reason] if plan.reason else []

@@ -30,8 +30,8 @@ DEFAULT_OPTIONS = {
     for name, parameter in inspect.signature(capture_noise).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY
 }
-# These say how the numbers are computed and not which, so a resume may change them.
-_FREE_OPTIONS = ("rng", "method", "memory_budget", "loss_scale", "distributed")
+# These change no draw's numbers, so a resume may change them.
+_FREE_OPTIONS = ("rng", "method", "memory_budget", "loss_scale", "distributed", "examples")
 _LONGEST_LIST = 16  # a longer one is kept as a digest
 _MOST_DIFFERENCES = 5  # in a message
 

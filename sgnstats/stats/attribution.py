@@ -20,7 +20,7 @@ class Attribution(Result):
 
     ``lift`` is how many times as often something occurs in an extreme draw as in any draw.
     ``pvalue`` is one-sided, and ``corrected`` is Holm's correction within the table. ``share`` is
-    the exact share of the noise's variance, where the Gram path ran.
+    the exact share of the noise's variance, where the capture has it for every example.
     """
 
     threshold: float  # draws with at least this norm are extreme
@@ -51,11 +51,22 @@ def _properties(data: Any) -> dict[str, np.ndarray]:
     return {"target" if target.dtype.kind == "f" else "class": target} if target.ndim == 1 else {}
 
 
+def _n_examples(noise: Any) -> int:
+    """In the data, or 0 if that is not stored. It may differ between the steps of a stack."""
+    is_by_step = "step_n_examples" in noise.coords
+    return int(noise["step_n_examples"].item() if is_by_step else noise.attrs.get("n_examples", 0))
+
+
 def _shares(noise: Any) -> pd.Series | None:
-    """Each example's share of the variance. In a stack of steps, those that lack it hold NaN."""
-    if "example_share" not in noise or noise["example_share"].isnull().all():
+    """Each example's share of the variance, if all have one.
+
+    A sample's shares would leave out drawn examples. In a stack, a step holds NaN for what it lacks.
+    """
+    if "example_share" not in noise:
         return None
-    return noise["example_share"].to_series().dropna()
+    shares = noise["example_share"].to_series().dropna()
+    is_sample = len(shares) < _n_examples(noise)
+    return None if is_sample or shares.empty else shares
 
 
 def attribute(

@@ -15,7 +15,7 @@ import sgnstats as sgn
 from sgnstats.capture.check import Check
 from sgnstats.capture.paths import plan
 from sgnstats.capture.per_example import layers, receptive
-from sgnstats.capture.per_example.factors import Dense
+from sgnstats.capture.per_example.factors import Dense, Lookup
 from sgnstats.capture.trace import dependence, separability
 from tests.capture import zoo
 from tests.capture.calls import CE, capture
@@ -135,12 +135,15 @@ def test_a_wrong_layer_rule(node, factor, monkeypatch):
         block = rule(*arguments)
         if isinstance(block, Dense):
             return Dense(block.values * factor)
+        if isinstance(block, Lookup):
+            return replace(block, vectors=block.vectors * factor)
         return replace(block, left=block.left * factor)
 
     monkeypatch.setitem(layers.RULES, node, wrong)
     noise = check(model(), CE, data(), "draws")
     assert noise.attrs["method"] == "loop"
     assert "differs from a plain backward pass" in noise.attrs["method_reason"]
+    assert noise.attrs["example_method"].endswith("one by one")
     with pytest.raises(ValueError, match="differs from a plain backward pass"):
         capture(model(), data(), method="gram")
 

@@ -155,7 +155,8 @@ def test_a_released_folder_opens_whole_and_resumes(tmp_path):
 
 def test_a_resume_may_change_how_the_numbers_are_computed(tmp_path):
     make(tmp_path, method="gram").step()
-    make(tmp_path, resume=True, method="loop", memory_budget=1e8, every=2, accumulate=1).step(2)
+    options = {"method": "loop", "memory_budget": 1e8, "examples": 0, "accumulate": 1}
+    make(tmp_path, resume=True, every=2, **options).step(2)
     assert sgn.load(tmp_path)["step_method"].values.tolist() == ["gram", "loop"]
     later = sgn.load(tmp_path).sel(step=2)
     assert "share" not in sgn.attribute(later).examples

@@ -33,12 +33,13 @@ class Chunk:
             return chunks[0]
         samples = {i: part for chunk in chunks for i, part in chunk.gradients.items()}
         gradients = {
-            i: ghost.joined([chunk._or_zeros(i, sample) for chunk in chunks])
+            i: ghost.joined([chunk.or_zeros(i, sample) for chunk in chunks])
             for i, sample in samples.items()
         }
         return Chunk(sum(chunk.n for chunk in chunks), gradients)
 
-    def _or_zeros(self, i: int, sample: Gradients) -> Gradients:
+    def or_zeros(self, i: int, sample: Gradients) -> Gradients:
+        """Parameter i's gradients, or zeros like ``sample`` if these examples did not use it."""
         if i in self.gradients:
             return self.gradients[i]
         row = sample.take(slice(1)).dense().values

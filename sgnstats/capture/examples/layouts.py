@@ -16,12 +16,11 @@ from torch import Tensor
 
 from sgnstats.capture.data.source import same
 from sgnstats.capture.errors import NotApplicable
-from sgnstats.capture.examples.passes import BatchPass, forward_pass
+from sgnstats.capture.examples.passes import BatchPass, quiet_pass
 from sgnstats.capture.per_example.layers import MATRIX_OPERAND, RULES, Layout, linear_input
 from sgnstats.capture.per_example.nodes import Edge, Node, is_leaf, kind, shape_of, upstream
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.trace import internals
-from sgnstats.capture.trace.quiet import without_noise
 from sgnstats.capture.trees import map_leaves, tensors_in
 
 _FOLLOWS = 0.1  # the error under a layout, over what it would be if the rows had stayed in place
@@ -104,8 +103,7 @@ def _observed(
     problem: Problem, batch: Any, n: int, with_sites: bool
 ) -> tuple[BatchPass, list[Edge], list[Fingerprints]]:
     with problem.fresh_pass():
-        with without_noise():
-            run = forward_pass(problem, batch, n)
+        run = quiet_pass(problem, batch, n)
         edges = run.output_edges
         if with_sites:
             nodes = [node for node in upstream(run.loss.grad_fn) if not is_leaf(node)]

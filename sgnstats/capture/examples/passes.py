@@ -1,6 +1,7 @@
 """A forward pass whose graph is kept, so that the gradient can be read at its activations."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.per_example.layers import Layout, Rows
 from sgnstats.capture.per_example.nodes import Edge, upstream
 from sgnstats.capture.problem import Problem, WeighsMicroBatches
+from sgnstats.capture.trace.quiet import without_noise
 from sgnstats.capture.trees import tensors_in
 
 
@@ -72,16 +74,12 @@ class BatchPass:
         ]
 
     def gradient_size(self) -> float:
-        """The norm of the gradient that the examples cause, leaving out a penalty where it can.
-
-        At the output, a batch that is given twice has twice the rows, which the root makes up for.
-        """
-        deltas = [delta for delta in self.deltas(self.output_edges) if delta is not None]
-        if deltas:
-            return (self.n * sum(float(delta.abs().square().sum()) for delta in deltas)) ** 0.5
+        """The norm of the gradient that passes through the output, so without a penalty."""
+        pairs = zip(self.outputs, self.deltas(self.output_edges), strict=True)
+        losses = [(output * delta).sum() for output, delta in pairs if delta is not None]
         gradient = self.problem.empty(self.problem.parameters.size)
-        self.problem.gradient_of(lambda: [self.loss], gradient)
-        return float(torch.linalg.vector_norm(gradient))
+        self.problem.gradient_of(lambda: losses or [self.loss], gradient, retain=True)
+        return float(torch.linalg.vector_norm(gradient, dtype=torch.float64))
 
 
 def forward_pass(problem: Problem, batch: Any, n: int, weight: float = 1) -> BatchPass:
@@ -92,6 +90,12 @@ def forward_pass(problem: Problem, batch: Any, n: int, weight: float = 1) -> Bat
     _require_no_gradients(problem)
     weighted = loss if weight == 1 else loss * weight
     return BatchPass(problem=problem, batch=batch, n=n, loss=weighted, output=output)
+
+
+def quiet_pass(problem: Problem, batch: Any, n: int) -> BatchPass:
+    """The same, with dropout and other noise held constant."""
+    with without_noise() if problem.isolation.is_random else nullcontext():
+        return forward_pass(problem, batch, n)
 
 
 def micro_passes(problem: Problem, parts: Sequence[Tensor]) -> Iterator[BatchPass]:

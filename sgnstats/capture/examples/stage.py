@@ -4,17 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from math import ceil
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sgnstats.capture.data.batches import filled
+from sgnstats.capture.data.batches import filled, mean_size
 from sgnstats.capture.errors import NotApplicable, one_line
 from sgnstats.capture.examples import terms
 from sgnstats.capture.examples.chunk import Chunk
 from sgnstats.capture.examples.layouts import Experiment, shuffled_twice
-from sgnstats.capture.examples.passes import forward_pass, micro_passes
+from sgnstats.capture.examples.passes import micro_passes, quiet_pass
 from sgnstats.capture.examples.summary import Summary, from_gram
 from sgnstats.capture.examples.tally import Tally
 from sgnstats.capture.examples.terms import Splitter
@@ -26,7 +27,6 @@ from sgnstats.capture.probe import N_PROBED, chunk_size
 from sgnstats.capture.problem import Problem, is_stock_criterion
 from sgnstats.capture.request import Measurement, SharedGradients
 from sgnstats.capture.result import Examples
-from sgnstats.capture.trace.quiet import without_noise
 from sgnstats.tensors.rows import WORKSPACE
 
 _REPEAT = 2  # in the key of a pass; the draws take 0 and 1
@@ -144,7 +144,8 @@ class _Stage:
             )
             for k, like in enumerate(job.request.batches)
         ]
-        examples = _examples(sample, summaries, f"terms of a batch, {splitter.how}")
+        whole = "a summed batch" if is_summed else "a batch"
+        examples = _examples(sample, summaries, f"terms of {whole}, {splitter.how}")
         return replace(examples, depends_on_size=True)
 
     def _some_positions(self, n: int) -> np.ndarray:
@@ -156,42 +157,47 @@ class _Stage:
         with suppress(Exception):
             return shuffled_twice(problem, self._some_positions(N_PROBED), with_sites=with_sites)
         problem.isolation.learn()
-        size = len(problem.micro_batches(self.job.request.batches[0][0])[0])
-        return shuffled_twice(problem, self._some_positions(size), with_sites=with_sites)
+        real = self._some_positions(self._micro_batch_size)
+        return shuffled_twice(problem, real, with_sites=with_sites)
 
     def _any_batches(self, splitter: Splitter) -> list[np.ndarray]:
         """For a separable loss, in which the size of a batch changes no example's gradient."""
         job = self.job
         problem = self.problem
         size = job.request.batches[0].shape[1] // problem.accumulate
+        # Only the pass for the full gradient shows that the loss is separable on all the data.
+        if job.reference == "full" and not problem.is_half:
+            larger = chunk_size(problem, job.probed, job.request.budget)
+            size = max(size, _NODES_AT_ONCE if problem.source.one_graph else larger)
         if splitter.is_one_by_one:
-            size = job.sample.group_size
-        elif problem.source.one_graph:
-            size = _NODES_AT_ONCE
-        elif not problem.is_half:
-            size = max(size, chunk_size(problem, job.probed, job.request.budget))
+            size = min(size, job.sample.group_size)
         order = job.sample.order
-        # A batch of one example would meet the user's squeeze().
-        size = max(min(size, len(order)), 2) * problem.accumulate
-        return list(np.resize(order, (-(-len(order) // size), size)))
+        n_parts = ceil(len(order) / (size * problem.accumulate)) * problem.accumulate
+        # A part of one example would meet the user's squeeze().
+        size = max(ceil(len(order) / n_parts), min(size, 2))
+        return list(np.resize(order, (n_parts // problem.accumulate, size * problem.accumulate)))
+
+    @property
+    def _micro_batch_size(self) -> int:
+        return max(mean_size(self.job.request.batches[0]) // self.problem.accumulate, 1)
 
     def _is_summed(self) -> bool:
         """Whether a batch that is given twice has twice the gradient, and not the same."""
         problem = self.problem
         if problem.adds_micro_batches or is_stock_criterion(problem.loss_fn):
             return problem.adds_micro_batches
-        few = self._some_positions(3)
+        few = self._some_positions(max(self._micro_batch_size // 2, 3))
         sizes = []
         try:
             for positions in (few, np.tile(few, 2)):
                 with problem.fresh_pass():
                     batch = problem.fetch(problem.source.index(positions))
-                    with without_noise():
-                        run = forward_pass(problem, batch, len(positions))
-                    sizes.append(run.gradient_size())
+                    sizes.append(quiet_pass(problem, batch, len(positions)).gradient_size())
         except Exception:  # it runs at no other size, so a mean and a sum are not different models
             problem.isolation.learn()
             return False
+        if not (0 < sizes[0] < np.inf):
+            raise NotApplicable("a batch has no gradient to show how its examples are weighted")
         return sizes[1] > 2**0.5 * sizes[0]
 
     def _split(

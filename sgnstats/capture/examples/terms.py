@@ -246,22 +246,25 @@ class _Total:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.sum = problem.empty(problem.parameters.size).zero_()
-        self.size = 0.0  # Σ |term|
+        self.sizes = np.zeros(len(problem.parameters.layers))  # Σ |term| within each layer
 
     def add(self, chunk: Chunk) -> None:
         problem = self.problem
         for i in chunk.gradients:
             self.sum[problem.parameters.spans[i]] += chunk.total(i)
         squares, _ = chunk.products(problem, 1, problem.empty(0, 0), problem.dtype)
-        self.size += float(squares.sum(0).sqrt().sum())
+        self.sizes += squares.flatten(1).clamp(min=0).sqrt().sum(1).cpu().numpy()
 
     def require_gradient_of(self, run: BatchPass, scale: float) -> None:
         problem = self.problem
         gradient = problem.empty(problem.parameters.size)
         problem.gradient_of(lambda: [run.loss], gradient)
-        error = float(torch.linalg.vector_norm(self.sum.sub_(gradient, alpha=scale).double()))
+        difference = self.sum.sub_(gradient, alpha=scale)
+        errors = problem.parameters.layer_squares(difference[None])[0].sqrt().cpu().numpy()
         tolerance = _HALF_TOLERANCE if problem.is_half else _TOLERANCE
-        if np.isfinite(error) and error > tolerance * self.size:  # an overflow is a result
+        # A layer whose gradient is zero by symmetry holds only the others' rounding.
+        allowed = tolerance * (self.sizes + self.sizes.max() / 100)
+        if np.isfinite(errors).all() and (errors > allowed).any():  # an overflow is a result
             raise NotApplicable(NOT_A_SUM)
 
 

@@ -6,7 +6,6 @@ from math import ceil
 import numpy as np
 
 from sgnstats.capture.data.batches import filled, mean_size
-from sgnstats.capture.probe import Findings
 from sgnstats.capture.request import Request
 
 _MOST_FOR_ALL = 12_000  # with the reference "full", up to so many examples are all measured
@@ -47,11 +46,11 @@ class ExampleSample:
         return list(np.resize(self.stream, (ceil(len(self.stream) / size), size)))
 
 
-def choose_examples(request: Request, findings: Findings, reference: str) -> ExampleSample:
+def choose_examples(request: Request, reference: str) -> ExampleSample:
     problem = request.problem
     n_examples = len(problem.source)
     given = request.options.examples
-    wanted = _default_count(request, findings, reference) if given is None else given
+    wanted = _default_count(request, reference) if given is None else given
     drawn = None
     if problem.law.obstacle:
         drawn = request.batches[0]
@@ -72,13 +71,13 @@ def choose_examples(request: Request, findings: Findings, reference: str) -> Exa
     )
 
 
-def _default_count(request: Request, findings: Findings, reference: str) -> int:
+def _default_count(request: Request, reference: str) -> int:
     problem = request.problem
     if reference == "full" and len(problem.source) <= _MOST_FOR_ALL:
         return len(problem.source)
     size = min(map(mean_size, request.batches))
     cheap = _CHEAP_ENTRIES / problem.parameters.size
-    if findings.reduction is None:
+    if reference != "full":
         cheap = min(cheap, _CHEAP_BATCHES * size)
     beside_draws = len(request.batches[0]) * size / _DRAWN_PER_MEASURED
     return int(min(_MOST, max(beside_draws, cheap, _FEWEST)))
