@@ -22,7 +22,6 @@ from benchmarks.timing import header, row
 from sgnstats.stats.fits.qq import qq_points
 from sgnstats.stats.stable import stable_law
 from sgnstats.stats.tails.index import METHODS
-from sgnstats.stats.tails.verdict import judge
 from sgnstats.store.schema import noise_dataset
 
 Rng = np.random.Generator
@@ -476,18 +475,10 @@ def accuracy(times: int) -> None:
         )
 
 
-def verdicts(times: int) -> None:
-    header("Verdict, n = 1,000", "heavy", "not-heavy", "inconclusive")
-    for law in [*list(LAWS)[:9], "Gaussian, 8% scaled by 100"]:
-        words = repeat(law, lambda g, law=law: judge(LAWS[law](g, 1000)).word, times)
-        row([law, *(percent(words == word) for word in ("heavy", "not-heavy", "inconclusive"))])
-
-
 def main() -> None:
     sections = {
         section.__name__: section
         for section in (
-            verdicts,
             intervals,
             accuracy,
             shapes,

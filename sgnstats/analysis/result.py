@@ -13,7 +13,7 @@ from sgnstats.analysis.rows import summary_row
 from sgnstats.stats.gaussian.baseline import GaussianBaseline, NormalityTest
 from sgnstats.stats.results import Result, brief
 from sgnstats.stats.stable.index import StableIndex
-from sgnstats.stats.tails.index import TailIndex
+from sgnstats.stats.tails.result import TailIndex
 from sgnstats.stats.trend import Trend
 
 FIT_COLUMNS = ["delta_aic", "statistic", "pvalue", "rejected", "parameters"]

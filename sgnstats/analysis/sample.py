@@ -11,7 +11,7 @@ from sgnstats.analysis.result import FIT_COLUMNS, Analysis, plain
 from sgnstats.analysis.rows import TAIL_COLUMNS, summary_row
 from sgnstats.stats import labelled
 from sgnstats.stats.fits.fitting import compare_fits, is_signed
-from sgnstats.stats.gaussian.baseline import gaussian_baseline, has_spectrum, normality_test
+from sgnstats.stats.gaussian.baseline import gaussian_baseline, normality_test
 from sgnstats.stats.samples import UnusableSample, as_sample
 from sgnstats.stats.stable.index import stable_index
 from sgnstats.stats.tails.logs import judge_log, judge_logged_vectors
@@ -121,7 +121,7 @@ class Analyst:
         fits = compare_fits(finite, self.families, n_resamples=self.n_resamples, rng=self.seed)
         notes += fits.attrs["notes"]
         has_directions = labelled.variable(vectors, "projection") is not None
-        has_covariance = has_directions or has_spectrum(vectors)
+        has_covariance = has_directions or labelled.has_spectrum(vectors)
         gaussian = None
         if self.n_resamples and has_covariance:
             gaussian = attempt(gaussian_baseline, vectors, n_resamples=self.n_resamples)

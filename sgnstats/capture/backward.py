@@ -48,6 +48,7 @@ class Backward:
         self._may_be_consumed = True  # until a pass shows that the gradients stay in .grad
         self.is_consumed = False  # whether a hook uses them up, as an optimizer in backward does
         self.has_run = False
+        self.has_cross_entropy = False
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -77,8 +78,10 @@ class Backward:
     def run(self, loss: Tensor, *, retain: bool = False) -> None:
         if not loss.requires_grad:  # a constant that the loss returns for an empty batch
             return
-        self.has_run = True
         graph = survey(loss)
+        if not self.has_run:
+            self.has_cross_entropy = graph.has_cross_entropy
+        self.has_run = True
         if not self._originals.isdisjoint(map(id, graph.leaves)):
             raise RuntimeError(
                 "The loss reaches a parameter through a tensor that was computed beforehand, or "

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import xarray as xr
+from torch import nn
 
 from sgnstats.capture.data.batches import EMPTY_SLOT, mean_size
 from sgnstats.capture.probe import Findings
@@ -150,9 +151,18 @@ def to_dataset(request: Request, outcome: Outcome) -> xr.Dataset:
             if examples.by_size
             else {"example_reason": examples.reason}
         ),
+        **({"example_mixing": "BatchNorm"} if _mixes_by_batch_norm(problem, examples) else {}),
         **_provenance(request),
     }
     return noise_dataset(arrays, labels, attrs, by_batch_size=by_size)
+
+
+def _mixes_by_batch_norm(problem: Problem, examples: Examples) -> bool:
+    """On one graph an example's gradient is that of its own loss, which no other enters."""
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    modules = problem.model.modules()
+    uses_batch_statistics = any(isinstance(module, kinds) and module.training for module in modules)
+    return uses_batch_statistics and examples.depends_on_size and not problem.source.one_graph
 
 
 def _accumulation(problem: Problem) -> str:
@@ -170,6 +180,7 @@ def _provenance(request: Request) -> dict[str, Any]:
     )
     optional = {
         "torch_geometric_version": uses_pyg and sys.modules["torch_geometric"].__version__,
+        "loss": problem.backward.has_cross_entropy and "cross-entropy",
         "call": problem.source.call,
         "autocast": problem.autocast and str(problem.autocast).removeprefix("torch."),
         "loss_scale": problem.loss_scale != 1 and problem.loss_scale,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sgnstats._checks import positive
+from sgnstats.stats.labelled import is_dataset
 from sgnstats.stats.samples import as_array
 from sgnstats.stats.stable import stable_law
 
@@ -38,7 +39,7 @@ def resampled(noise: Any) -> Noise:
     A walk in d dimensions takes the first d projections (or coordinates) of one draw, so that
     their dependence is kept.
     """
-    if hasattr(noise, "data_vars"):
+    if is_dataset(noise):
         if "projection" not in noise and "coordinate" not in noise:
             raise ValueError("Resampling needs signed noise. Capture with n_projections=.")
         noise = noise["projection" if "projection" in noise else "coordinate"]

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import optimize
 
+from sgnstats.stats.labelled import is_dataset
 from sgnstats.stats.results import Result
 from sgnstats.stats.samples import as_array, critical_value
 
@@ -45,7 +46,7 @@ def hitting_time(
     """Summarise when paths stopped. ``paths`` is a simulation's result, or times with ``stopped``."""
     from statsmodels.duration.survfunc import SurvfuncRight
 
-    if hasattr(paths, "data_vars"):
+    if is_dataset(paths):
         paths, stopped = paths["n_steps"], paths["stopped"]
     times, z = as_array(paths, "times"), critical_value(confidence)
     ended = np.ones(times.shape, bool) if stopped is None else np.asarray(stopped, bool)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from sgnstats.dynamics.fields import Field, FixedPoint, evaluate
 from sgnstats.plot import style
+from sgnstats.stats.labelled import is_dataset
 from sgnstats.stats.ordering import vertex_order
 from sgnstats.stats.samples import as_array
 
@@ -68,7 +69,7 @@ def phase_portrait(
     for i, path in enumerate(
         ()
         if paths is None
-        else np.asarray(paths["state"] if hasattr(paths, "data_vars") else paths).swapaxes(0, 1)
+        else np.asarray(paths["state"] if is_dataset(paths) else paths).swapaxes(0, 1)
     ):
         ax.plot(*path.T, color=style.DATA, linewidth=0.6, label=None if i else "sample path")
     for kind, mark in _MARKS.items():

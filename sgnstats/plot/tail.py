@@ -16,7 +16,7 @@ from sgnstats.stats.fits.fitting import family_name
 from sgnstats.stats.labelled import is_dataset
 from sgnstats.stats.samples import as_sample
 from sgnstats.stats.tails import curves
-from sgnstats.stats.tails.index import TailIndex
+from sgnstats.stats.tails.result import TailIndex
 
 
 def _judged(x: Any, tail: TailIndex | None) -> tuple[Any, TailIndex | None]:

@@ -73,6 +73,35 @@ def _labelled_like(result: Any, like: Any) -> Any:
     return replace(result, **{f.name: labelled(getattr(result, f.name)) for f in fields(result)})
 
 
+def has_spectrum(x: Any) -> bool:
+    return is_dataset(x) and "spectrum" in x and bool(np.isfinite(x["spectrum"]).all())
+
+
+def exact_variances(x: Any) -> np.ndarray | None:
+    """The eigenvalues of the covariance of a dataset's batch noise, or None to estimate them.
+
+    That covariance is Σ / b, and (N - b) / (N - 1) times that without replacement.
+    """
+    if not has_spectrum(x) or (x.attrs["sampling"] == "given" and "projection" in x):
+        return None
+    sampling = x.attrs["sampling"]
+    if sampling not in ("with replacement", "without replacement"):
+        raise UnusableSample(
+            f"The exact covariance is not known for {sampling} batches. Capture with "
+            f"n_projections=."
+        )
+    n = x.attrs["n_examples"]
+    b = int(_batch_size(x))
+    factor = 1 / b if sampling == "with replacement" else (n - b) / (b * (n - 1))
+    if x.attrs["reduction"] == "sum":
+        factor *= b**2
+    return x["spectrum"].values * factor
+
+
+def _batch_size(stage: Any) -> Any:
+    return stage["batch_size"].item() if "batch_size" in stage.coords else stage.attrs["batch_size"]
+
+
 @dataclass(frozen=True)
 class Projections:
     values: np.ndarray  # (vector, direction); no vector helped to find its own directions
@@ -87,6 +116,7 @@ class TailSample:
     norms: np.ndarray
     layer_norms: np.ndarray | None = None  # (norm, layer)
     projections: Projections | None = None
+    is_classifier: bool = False  # the loss is a cross-entropy, whose own gradient is bounded
     is_mixed: bool = False  # BatchNorm has passed a part of each example's gradient to the others
     product_variance: float = np.nan  # of the inner product of two of the vectors
     layer_product_variances: np.ndarray | None = None
@@ -106,6 +136,7 @@ def tail_sample(stage: Any) -> TailSample:
         return TailSample(
             name="examples",
             norms=np.sqrt(shares * len(shares) * float(stage["trace"])),
+            is_classifier=_is_classifier(stage),
             notes=("The examples' norms are about their mean gradient, from example_share.",),
         )
     chosen = _independent_draws(stage)
@@ -122,6 +153,11 @@ def tail_sample(stage: Any) -> TailSample:
 def _has(stage: Any, name: str) -> bool:
     """In a stack, a step that lacks a variable holds NaN."""
     return name in stage and not bool(stage[name].isnull().all())
+
+
+def _is_classifier(stage: Any) -> bool:
+    """Runs of the first release do not name their loss, but hold an accuracy if they classify."""
+    return stage.attrs.get("loss") == "cross-entropy" or "train_accuracy" in stage
 
 
 def _by_layer(stage: Any, name: str, rows: np.ndarray) -> np.ndarray | None:
@@ -143,6 +179,7 @@ def _examples(stage: Any) -> TailSample:
         norms=norms.values[measured],
         layer_norms=_by_layer(stage, "example_layer_norm", measured),
         projections=projections,
+        is_classifier=_is_classifier(stage),
         is_mixed=stage.attrs.get("example_mixing") == "BatchNorm",
         product_variance=float(stage.get("product_variance", np.nan)),
         layer_product_variances=None if by_layer is None else by_layer.values,
@@ -157,9 +194,7 @@ def _independent_draws(stage: Any) -> np.ndarray:
     if "n_examples" not in stage.attrs:
         return np.arange(n_draws)
     n_examples = stage.attrs["n_examples"]
-    batch_size = (
-        stage["batch_size"].item() if "batch_size" in stage.coords else stage.attrs["batch_size"]
-    )
+    batch_size = _batch_size(stage)
     are_known = not isinstance(n_examples, str) and not isinstance(batch_size, str)
     if are_known and n_draws * batch_size <= _RARE_REUSE * n_examples:
         return np.arange(n_draws)

@@ -7,12 +7,13 @@ with index 1/a, so a tail is judged on each value over the rolling median around
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from scipy import ndimage, special, stats
 
 from sgnstats.stats.results import Result
+from sgnstats.stats.serial import is_sorted
 
 _FEWEST_VALUES = 50
 _LEVEL = 1e-4  # of each test for a trend
@@ -59,13 +60,6 @@ class Trend(Result):
         )
 
 
-def order_of(x: np.ndarray) -> Literal["ascending", "descending", "unsorted"]:
-    steps = np.diff(x)
-    if (steps >= 0).all():
-        return "ascending"
-    return "descending" if (steps <= 0).all() else "unsorted"
-
-
 def neighbour_correlation(x: np.ndarray) -> float:
     """ρ of an AR(1) series about a slow trend, whose successive steps correlate by (ρ - 1) / 2."""
     x = x[x != 0]
@@ -79,7 +73,7 @@ def find_trend(x: np.ndarray) -> Trend | None:
     """None if the level is steady. Zeros have no level, and stay zeros."""
     places = np.flatnonzero(x)
     values = x[places]
-    if len(values) < _FEWEST_VALUES or order_of(x) != "unsorted":
+    if len(values) < _FEWEST_VALUES or is_sorted(x):
         return None
     is_signed = values.min() < 0 < values.max()
     sizes = abs(values - np.median(values)) if is_signed else abs(values)

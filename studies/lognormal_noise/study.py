@@ -40,6 +40,7 @@ def lenet(quick: bool, seed: int) -> list[Row]:
         power_law = sgn.tail_index(
             noise, "plfit", n_resamples=19 if quick else 199, compare=True, rng=0
         )
+        of_examples = sgn.fit(noise["example_norm"], "lognormal", n_resamples=0)
         rows.append(
             {
                 "step": step,
@@ -47,9 +48,7 @@ def lenet(quick: bool, seed: int) -> list[Row]:
                 "effective_rank": noise["effective_rank"].item(),
                 **fit_row(norm, FAMILIES, quick),
                 **tail_row(noise),
-                "qq_lognormal_examples": sgn.fit(
-                    noise["example_norm"], "lognormal", n_resamples=0
-                ).qq_correlation,
+                "qq_lognormal_examples": of_examples.qq_correlation,
                 "p_gaussian": sgn.gaussian_baseline(noise, rng=0).pvalue,
                 "plfit_alpha": power_law.alpha,
                 "plfit_n_tail": power_law.n_tail,

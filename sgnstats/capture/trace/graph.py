@@ -7,15 +7,22 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+_CROSS_ENTROPIES = ("NllLoss", "LogSoftmax", "BinaryCrossEntropy")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
+    nodes: list[Any]
     accumulators: list[Any]  # the nodes that add to the leaves' .grad
     custom_nodes: list[Any]  # whose backward pass may do anything
 
     @property
     def leaves(self) -> list[Tensor]:
         return [node.variable for node in self.accumulators]
+
+    @property
+    def has_cross_entropy(self) -> bool:
+        return any(node.name().startswith(_CROSS_ENTROPIES) for node in self.nodes)
 
 
 def survey(loss: Tensor) -> Survey:
@@ -29,4 +36,4 @@ def survey(loss: Tensor) -> Survey:
     custom_nodes = [node for node in nodes if isinstance(node, BackwardCFunction)]
     built_in = (node for node in nodes if not isinstance(node, BackwardCFunction))
     accumulators = [node for node in built_in if hasattr(node, "variable")]
-    return Survey(accumulators=accumulators, custom_nodes=custom_nodes)
+    return Survey(nodes=nodes, accumulators=accumulators, custom_nodes=custom_nodes)

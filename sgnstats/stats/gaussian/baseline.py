@@ -7,7 +7,7 @@ import numpy as np
 from scipy import linalg, stats
 
 from sgnstats._checks import Rng, as_seed, count
-from sgnstats.stats import serial
+from sgnstats.stats import labelled, serial
 from sgnstats.stats.fits import goodness
 from sgnstats.stats.fits.qq import QQ, band
 from sgnstats.stats.gaussian.chi_square_sum import GaussianNorm
@@ -65,14 +65,13 @@ class NormalityTest(Result):
 
 
 def _vectors(x: Any) -> np.ndarray:
-    if hasattr(x, "data_vars"):
-        if "projection" not in x:
-            raise UnusableSample(
-                "This needs signed noise. Capture with n_projections=, or with spectrum=True for "
-                "the Gaussian baseline."
-            )
-        x = x["projection"]
-    vectors = as_array(x)
+    projections = labelled.variable(x, "projection")
+    if projections is None:
+        raise UnusableSample(
+            "This needs signed noise. Capture with n_projections=, or with spectrum=True for the "
+            "Gaussian baseline."
+        )
+    vectors = as_array(projections)
     vectors = vectors[:, None] if vectors.ndim == 1 else vectors
     if vectors.ndim != 2 or len(vectors) < MIN_VALUES:
         raise ValueError(
@@ -82,23 +81,6 @@ def _vectors(x: Any) -> np.ndarray:
     if not np.ptp(vectors, axis=0).any():
         raise UnusableSample("The noise is constant.")
     return vectors
-
-
-def has_spectrum(x: Any) -> bool:
-    return hasattr(x, "data_vars") and "spectrum" in x and bool(np.isfinite(x["spectrum"]).all())
-
-
-def _batch_factor(noise: Any) -> float:
-    """The covariance of the batch noise over that of the per-example gradients."""
-    n, sampling = noise.attrs["n_examples"], noise.attrs["sampling"]
-    b = int(noise["batch_size"]) if "batch_size" in noise.coords else noise.attrs["batch_size"]
-    if sampling not in ("with replacement", "without replacement"):
-        raise UnusableSample(
-            f"The exact covariance is not known for {sampling} batches. Capture with "
-            f"n_projections=."
-        )
-    factor = 1 / b if sampling == "with replacement" else (n - b) / (b * (n - 1))
-    return factor * (b**2 if noise.attrs["reduction"] == "sum" else 1)
 
 
 def gaussian_baseline(
@@ -114,13 +96,14 @@ def gaussian_baseline(
     it compares the norms within the leading principal components with those of random rotations
     of the draws, which Gaussian noise does not notice.
     """
-    n_resamples, seed = count("n_resamples", n_resamples), as_seed(rng)
-    is_dataset = hasattr(x, "data_vars")
-    if not has_spectrum(x) or (x.attrs["sampling"] == "given" and "projection" in x):
-        return _estimated(
-            _vectors(x), as_sample(x) if is_dataset else None, n_resamples, block_size, seed
-        )
-    norms, variances = as_sample(x), x["spectrum"].values * _batch_factor(x)
+    n_resamples = count("n_resamples", n_resamples)
+    seed = as_seed(rng)
+    variances = labelled.exact_variances(x)
+    if variances is None:
+        vectors = _vectors(x)
+        whole_norms = as_sample(x) if labelled.is_dataset(x) else None
+        return _estimated(vectors, whole_norms, n_resamples, block_size, seed)
+    norms = as_sample(x)
     law = GaussianNorm(variances)
     observed = float(goodness.statistic("ad", law.log_tails(np.sort(norms))))
     null = goodness.null_statistics(law, (), "ad", len(norms), n_resamples, seed)
@@ -213,7 +196,7 @@ def normality_test(
     vectors = _vectors(x)
     used, dependence = _independent_draws(vectors, block_size)
     vectors = vectors[used]
-    if not hasattr(x, "data_vars") and vectors.shape[1] > 1:
+    if not labelled.is_dataset(x) and vectors.shape[1] > 1:
         shape = vectors.shape[1], count("n_projections", n_projections)
         vectors = vectors @ np.random.default_rng(as_seed(rng)).standard_normal(shape)
     vectors = (vectors - vectors.mean(0)) / np.ptp(vectors, axis=0)

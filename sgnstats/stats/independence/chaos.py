@@ -10,6 +10,7 @@ import pandas as pd
 
 from sgnstats._checks import Rng, as_seed, choice, count
 from sgnstats.stats.independence.joint_test import permuted_statistics
+from sgnstats.stats.labelled import is_dataset
 from sgnstats.stats.results import Result
 from sgnstats.stats.samples import UnusableSample, as_array, monte_carlo_pvalue
 
@@ -81,7 +82,7 @@ def chaos_test(
     """
     if isinstance(weights, str | os.PathLike) or isinstance(initial, str | os.PathLike):
         raise ValueError("Pass a checkpoint's content, not its path: chaos_test(torch.load(path)).")
-    if hasattr(weights, "data_vars"):
+    if is_dataset(weights):
         from_start = (
             initial is None and weights["time"].values[0] == 0 and weights.sizes["time"] > 1
         )

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from sgnstats._checks import Rng, as_seed, choice
-from sgnstats.stats import serial
+from sgnstats.stats import labelled, serial
 from sgnstats.stats.results import Result
 from sgnstats.stats.samples import (
     UnusableSample,
-    along_axis,
     as_array,
     as_sample,
     critical_value,
@@ -71,17 +70,16 @@ def stable_index(
     """
     choice("method", method, METHODS)
     critical_value(confidence)
-    if hasattr(x, "data_vars"):
-        if "coordinate" not in x and "projection" not in x:
-            raise ValueError(
-                "A stable index needs signed noise, and this dataset has only norms. Capture with "
-                "coordinates= or n_projections=."
-            )
-        x = x["coordinate" if "coordinate" in x else "projection"]
-    if axis == 0 and "draw" in getattr(x, "dims", ()):
-        axis = x.dims.index("draw")
-    values, seed = as_array(x), as_seed(rng)
+    x = labelled.variable(x, "coordinate", "projection")
+    if x is None:
+        raise ValueError(
+            "A stable index needs signed noise, and this dataset has only norms. Capture with "
+            "coordinates= or n_projections=."
+        )
+    axis = labelled.sample_axis(x, axis)
+    seed = as_seed(rng)
     if method == "pooled":
+        values = as_array(x)
         if values.ndim != 2 or axis is None:
             raise ValueError(
                 f"method='pooled' needs one step's noise as (draw, coordinate), got shape "
@@ -106,7 +104,7 @@ def stable_index(
         notes += serial.note(block, "the interval uses blocks")
         return _result(method, alpha, (low, high), len(sample), confidence, notes)
 
-    return along_axis(estimate, values, axis)
+    return labelled.along(estimate, x, axis)
 
 
 def _result(

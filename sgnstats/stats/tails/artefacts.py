@@ -3,7 +3,8 @@
 import numpy as np
 from scipy import special
 
-from sgnstats.stats.trend import neighbour_correlation, order_of
+from sgnstats.stats.serial import is_sorted
+from sgnstats.stats.trend import neighbour_correlation
 
 _PILE_WIDTHS = (1e-4, 1e-2, 5e-2)  # of the range: clipped values tie only to rounding
 _PILE_DENSITY = 4  # times that just below
@@ -34,13 +35,12 @@ def n_piled_at_top(sizes: np.ndarray, *, tightly: bool) -> int:
 
 def smoothing(x: np.ndarray) -> str:
     """Why the values, in this order, are no single steps' own; or nothing."""
-    order = order_of(x)
-    if order == "descending":
+    if is_sorted(x) and x[0] > x[-1]:
         gaps = -np.diff(x)
         gaps = gaps[gaps > 0]
         if len(gaps) > len(x) / 2 and np.median(abs(np.diff(np.log(gaps)))) < _SMOOTH_STEPS:
             return "The values fall along a smooth curve, with no noise about it."
-    if order != "unsorted":
+    if is_sorted(x):
         return ""
     correlation = neighbour_correlation(x)
     if correlation < _SMOOTHED:
@@ -53,7 +53,7 @@ def smoothing(x: np.ndarray) -> str:
 
 def n_bursts(x: np.ndarray, m: int) -> int:
     """The separate stretches in which the m largest values lie: about 0.8 m if independent."""
-    if order_of(x) != "unsorted":
+    if is_sorted(x):
         return m
     places = np.sort(np.argpartition(x, -m)[-m:])
     return 1 + int(np.count_nonzero(np.diff(places) > len(x) / (4 * m)))

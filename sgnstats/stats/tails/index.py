@@ -1,16 +1,14 @@
 """``tail_index``: the exponent α in P(X > x) ~ x^-α."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sgnstats._checks import Rng, as_seed, choice, count
-from sgnstats.stats import serial
-from sgnstats.stats.results import Result
+from sgnstats.stats import labelled, serial
 from sgnstats.stats.samples import (
     UnusableSample,
-    along_axis,
     as_array,
     critical_value,
     monte_carlo_pvalue,
@@ -19,39 +17,15 @@ from sgnstats.stats.tails import cutoff
 from sgnstats.stats.tails.alternatives import likelihood_ratios
 from sgnstats.stats.tails.cut import POWER_LAW_METHODS, Cut, chosen_cut, given_cut
 from sgnstats.stats.tails.estimators import ESTIMATORS, hill
+from sgnstats.stats.tails.logs import judge_log
+from sgnstats.stats.tails.noise import noise_tail
+from sgnstats.stats.tails.result import TailIndex
 from sgnstats.stats.tails.tail import Tail, reciprocal
 from sgnstats.stats.tails.threshold import MIN_TAIL
+from sgnstats.stats.tails.verdict import Verdict
 
 METHODS = (*ESTIMATORS, "plfit")
 _MAX_ALPHA = 50  # a steeper power law cannot be told from an edge
-
-
-@dataclass(frozen=True, repr=False)
-class TailIndex(Result):
-    """With ``axis``, the numbers are arrays.
-
-    ``alpha`` is infinite where ``xi`` = 1/α is not positive: the tail is lighter than any power.
-    """
-
-    method: str
-    alpha: Any
-    ci: tuple[Any, Any]  # for alpha
-    xi: Any
-    xi_ci: tuple[Any, Any]
-    density_exponent: Any  # alpha + 1
-    threshold: Any
-    threshold_method: str  # "given", "double bootstrap", "danielsson", "lepski", "ks" or "fallback"
-    n_tail: Any
-    n: Any
-    confidence: Any
-    block_size: Any
-    at_bound: Any  # the estimate or its threshold lies on the edge of what was searched
-    offset: Any = None  # that was taken from the values first; the threshold is without it
-    scale: Any = None  # of the generalised Pareto law
-    statistic: Any = None  # plfit's Kolmogorov-Smirnov distance
-    pvalue: Any = None  # of the power law, by plfit's bootstrap
-    likelihood_ratios: Any = None  # alternative: (log-likelihood ratio, p-value)
-    notes: tuple[str, ...] = ()
 
 
 def tail_index(
@@ -76,7 +50,8 @@ def tail_index(
     Parameters
     ----------
     x
-        The values, or a noise dataset, whose norms are then taken along ``draw``.
+        The values, or a noise dataset. Of that, the examples' norms are taken, and the default is
+        the index that :func:`analyze` reports.
     method
         ``"hill"`` and ``"plfit"`` (Clauset, Shalizi and Newman) assume a power law.
         ``"moments"``, ``"kernel"``, ``"pickands"`` and ``"gpd"`` also allow for lighter tails.
@@ -84,7 +59,8 @@ def tail_index(
         Fix the tail: the values above ``threshold`` (for plfit, from it on), or the largest
         ``n_tail``. By default each method chooses its own. A chosen threshold leaves some bias, so
         the interval then also spans those at other thresholds. For Hill's estimator,
-        ``threshold="danielsson"`` is the unmodified double bootstrap, with the textbook interval.
+        ``threshold="danielsson"`` is the unmodified double bootstrap, with the textbook interval,
+        and ``threshold="common"`` gives the index that :func:`analyze` reports.
     side
         For signed values: ``"both"`` uses absolute values; or ``"right"`` or ``"left"``.
     n_resamples
@@ -107,19 +83,28 @@ def tail_index(
     if threshold is not None and n_tail is not None:
         raise ValueError("Give threshold or n_tail, not both.")
     if isinstance(threshold, str):
-        choice("threshold", threshold, ["danielsson"])
+        choice("threshold", threshold, ["danielsson", "common"])
         if method != "hill":
-            raise ValueError("threshold='danielsson' is made for method='hill'.")
+            raise ValueError(f"threshold={threshold!r} is made for method='hill'.")
     elif threshold is not None and not 0 < threshold < np.inf:
         raise ValueError(f"threshold must be positive and finite, got {threshold}.")
     if (count("n_resamples", n_resamples, 0) or compare) and method != "plfit":
         raise ValueError("n_resamples and compare test a power law, and need method='plfit'.")
     seed = as_seed(rng)
-    values = x["norm"] if hasattr(x, "data_vars") else x
-    if axis == 0 and "draw" in getattr(values, "dims", ()):
-        axis = values.dims.index("draw")
+    if threshold == "common" and (side != "both" or block_size is not None):
+        raise ValueError("threshold='common' takes neither side nor block_size.")
+    has_defaults = method == "hill" and threshold is None and n_tail is None
+
+    def of_stage(stage: Any) -> TailIndex:
+        sample = labelled.tail_sample(stage)
+        if has_defaults or threshold == "common":
+            return _index_of(noise_tail(sample, seed, confidence).verdict)
+        return estimate(as_array(sample.norms))
 
     def estimate(sample: np.ndarray) -> TailIndex:
+        if threshold == "common":
+            verdict, _ = judge_log(sample, seed, confidence)
+            return _index_of(verdict)
         tail = Tail(sample, side, block_size).require_span()
         generator = np.random.default_rng(seed)
         if n_tail is not None:
@@ -137,7 +122,15 @@ def tail_index(
         dependence = serial.dependence(sample, block_size if is_tested else 1, tested)
         return _with_power_law_tests(result, cut, dependence, n_resamples, compare, generator)
 
-    return along_axis(estimate, as_array(values), axis)
+    if labelled.is_dataset(x):
+        return labelled.per_stage(of_stage, x)
+    return labelled.along(estimate, x, axis)
+
+
+def _index_of(verdict: Verdict) -> TailIndex:
+    if verdict.tail is None:
+        raise UnusableSample(verdict.reason)
+    return replace(verdict.tail, notes=verdict.notes)
 
 
 def _result(cut: Cut, method: str, confidence: float) -> TailIndex:

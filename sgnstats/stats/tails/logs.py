@@ -6,11 +6,12 @@ import numpy as np
 
 from sgnstats.stats import rounding
 from sgnstats.stats.samples import share
+from sgnstats.stats.serial import is_sorted
 from sgnstats.stats.tails import artefacts
 from sgnstats.stats.tails.directions import cross_projections, judge_vectors
 from sgnstats.stats.tails.noise import NoiseTail, gaussian_ratio
 from sgnstats.stats.tails.verdict import MIN_VALUES, Verdict, inconclusive, judge
-from sgnstats.stats.trend import Trend, find_trend, neighbour_correlation, order_of
+from sgnstats.stats.trend import Trend, find_trend, neighbour_correlation
 
 _SMOOTH_RATIOS = 0.9  # the correlation of neighbours
 _PARTNERS = 8  # each vector is multiplied with so many others
@@ -60,7 +61,7 @@ def judge_logged_vectors(
 
 def _in_own_order(x: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """Spreading sorted values over their cells must not make them look like a trend."""
-    return spread if order_of(x) == "unsorted" else x
+    return x if is_sorted(x) else spread
 
 
 def _hidden_by_logging(x: np.ndarray, spread: np.ndarray) -> str:

@@ -10,6 +10,8 @@ from sgnstats.stats.tails.verdict import MIN_VALUES, Verdict, inconclusive
 
 _CONCENTRATED = 0.05  # the share of the examples below which the reason counts them
 
+_CLASSIFIER_TAIL = 40
+
 
 @dataclass(frozen=True, kw_only=True)
 class NoiseTail:
@@ -27,6 +29,8 @@ def noise_tail(sample: TailSample, seed: int, confidence: float = 0.95) -> Noise
     verdict = judge_vectors(norms, sample.projections, what=what, confidence=confidence, seed=seed)
     if sample.is_mixed and not verdict.part:
         verdict = _of_last_layer(sample, seed, confidence) or verdict
+    if sample.is_classifier:
+        verdict = _of_classifier(verdict)
     verdict = replace(verdict, notes=(*sample.notes, *verdict.notes))
     if sample.name != "examples" or not np.isfinite(norms).all() or not norms.any():
         return NoiseTail(verdict=verdict)
@@ -35,13 +39,27 @@ def noise_tail(sample: TailSample, seed: int, confidence: float = 0.95) -> Noise
         make = "makes" if n_half == 1 else "make"
         concentration = f" {n_half:,} of the {len(norms):,} examples {make} half of the noise"
         if verdict.word != "heavy" and "cut off" not in verdict.reason:
-            concentration += f", and the norms are cut off at {norms.max():.3g}"
+            concentration += f", and the tail is cut off at the largest norm, {norms.max():.3g}"
         verdict = replace(verdict, reason=f"{verdict.reason}{concentration}.")
     return NoiseTail(
         verdict=verdict,
         n_half=n_half,
         gaussian_ratio=gaussian_ratio(norms, sample.product_variance),
     )
+
+
+def _of_classifier(verdict: Verdict) -> Verdict:
+    """A few barely classified examples among well classified ones look like a power law.
+
+    Theirs ends where an example is plainly wrong, which shows only in a longer tail.
+    """
+    if verdict.word != "heavy" or verdict.tail is None or verdict.tail.n_tail >= _CLASSIFIER_TAIL:
+        return verdict
+    reason = (
+        f"{verdict.reason} But cross-entropy bounds a gradient where the inputs are bounded, and "
+        f"it takes a tail of {_CLASSIFIER_TAIL} values to tell that from a power law."
+    )
+    return replace(verdict, word="inconclusive", reason=reason, is_bent=True)
 
 
 def _of_last_layer(sample: TailSample, seed: int, confidence: float) -> Verdict | None:
@@ -78,6 +96,7 @@ def of_layer(sample: TailSample, layer: int) -> TailSample:
         name=sample.name,
         norms=sample.layer_norms[:, layer],
         product_variance=np.nan if variances is None else variances[layer],
+        is_classifier=sample.is_classifier,
         notes=sample.notes,
     )
 

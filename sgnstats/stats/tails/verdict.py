@@ -14,7 +14,6 @@ from sgnstats.stats import rounding
 from sgnstats.stats.samples import UnusableSample, share
 from sgnstats.stats.tails import artefacts, rivals
 from sgnstats.stats.tails.estimators import Estimate, gpd
-from sgnstats.stats.tails.index import TailIndex
 from sgnstats.stats.tails.power_law import (
     PowerLaw,
     body_size,
@@ -23,6 +22,7 @@ from sgnstats.stats.tails.power_law import (
     fit_power_law,
     log_spacings,
 )
+from sgnstats.stats.tails.result import TailIndex
 from sgnstats.stats.tails.tail import Tail, reciprocal
 
 MIN_VALUES = 100
