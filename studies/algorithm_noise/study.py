@@ -52,7 +52,7 @@ def noise(quick: bool, workload: str, depth: int, seed: int) -> list[Row]:
             }
         )
 
-    small = {"n_train": 20, "n_draws": 120, "batch_size": 8} if quick else {}
+    small = {"n_train": 100, "n_draws": 120, "batch_size": 8} if quick else {}
     fit(
         parse_settings(
             {
