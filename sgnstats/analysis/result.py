@@ -101,13 +101,13 @@ class Analysis:
         if not self.fits.empty:
             yield self.fits[FIT_COLUMNS].rename(columns={"statistic": "AD"})
         if self.table is not None:
-            yield self.table.drop(columns=["reason", "not_rejected"])
+            yield _filled(self.table.drop(columns=["reason", "not_rejected"]))
         if self.layers is not None:
             shown = self.layers
             if self.stages:
                 own_key = [key for key, stage in self.stages.items() if stage.label == self.label]
                 shown = shown[shown.index.droplevel("layer").isin(own_key)]
-            yield shown.drop(columns="reason")
+            yield _filled(shown.drop(columns="reason"))
         if self.notes:
             yield "\n".join(f"Note: {note}" for note in self.notes)
 
@@ -123,6 +123,10 @@ class Analysis:
             else s.to_html(float_format=brief)
             for s in self._sections()
         )
+
+
+def _filled(table: pd.DataFrame) -> pd.DataFrame:
+    return table.dropna(axis="columns", how="all")
 
 
 def plain(value: Any) -> Any:

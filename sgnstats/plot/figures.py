@@ -82,11 +82,12 @@ def _label(ax: Axes, pvalue: float, upper_left: bool) -> None:
 def overview(analysis: Analysis, *, venue: str = "icml") -> Figure:
     """One sample's histogram and best fits, three views of its tail, and any trend of its log."""
     best = list(analysis.fits.index[:3])
-    n_rows = 2 if analysis.trend is None else 3
+    has_trend = any(stage.trend for stage in [analysis, *analysis.stages.values()])
+    n_rows = 3 if has_trend else 2
     with style.paper(venue):
         figure = style.new_figure(2 * n_rows)
         grid = figure.add_gridspec(n_rows, 3)
-        if analysis.trend is not None:
+        if has_trend:
             log.trend(analysis, ax=figure.add_subplot(grid[0, :]))
         shape = [figure.add_subplot(grid[-2, column]) for column in range(3)]
         views = [figure.add_subplot(grid[-1, column]) for column in range(3)]

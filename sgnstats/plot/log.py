@@ -1,45 +1,45 @@
 """A log, and the trend that was taken from it."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 
 from sgnstats.analysis import Analysis
 from sgnstats.plot import style
+from sgnstats.stats.trend import Trend
 
 _MOST_POINTS = 4000
 
 
 def trend(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
-    """The logged values, the rolling median that they were divided by, and those left out."""
-    found = analysis.trend
-    if found is None:
+    """The logged values, the level that they were divided by, and those that were left out.
+
+    Of several runs, those that have a trend are drawn over each other.
+    """
+    trends = [stage.trend for stage in analysis.stages.values() or [analysis] if stage.trend]
+    if not trends:
         raise ValueError("This analysis found no trend, so its values were judged as they are.")
     ax = style.axes(ax)
-    sizes = abs(found.logged - found.centre)
-    shown = _thinned(sizes / found.level)
-    shown = shown[sizes[shown] > 0]
-    kept = shown[found.kept[shown]]
-    left_out = np.flatnonzero(~found.kept)
-    dots: dict[str, Any] = {"marker": "o", "linestyle": "", "markersize": 1.5, "markeredgewidth": 0}
-    ax.plot(kept + 1, sizes[kept], color=style.DATA, label="Logged", **dots)
-    crosses: dict[str, Any] = {
-        "marker": "x",
-        "linestyle": "",
-        "markersize": 3,
-        "markeredgewidth": 0.5,
-    }
-    ax.plot(left_out + 1, sizes[left_out], color=style.COLOURS[1], label="Left out", **crosses)
-    ax.plot(shown + 1, found.level[shown], label="Rolling median", **style.LINES[0])
+    for found in trends:
+        _draw(found, ax)
+    is_signed = any(found.centre.any() for found in trends)
     ax.set(
         yscale="log",
-        xlabel="Place in the log",
-        ylabel="Distance from the median" if found.centre.any() else "Value",
+        xlabel="Place in the log" if len(trends) == 1 else f"Place in each of {len(trends)} runs",
+        ylabel="Distance from the median" if is_signed else "Value",
     )
     style.log_ticks(ax.yaxis, *ax.get_ylim())
-    ax.legend(loc="upper right", ncols=3)
+    ax.legend(handles=ax.lines[:3], loc="upper right", ncols=3)
     return ax
+
+
+def _draw(found: Trend, ax: Axes) -> None:
+    sizes = abs(found.logged - found.centre)
+    shown = _thinned(sizes / found.level)
+    shown = shown[(sizes[shown] > 0) & found.kept[shown]]
+    left_out = np.flatnonzero(~found.kept)
+    ax.plot(shown + 1, sizes[shown], "o", color=style.DATA, ms=1.5, mew=0, label="Logged")
+    ax.plot(left_out + 1, sizes[left_out], "x", color="black", ms=3, mew=0.5, label="Left out")
+    ax.plot(shown + 1, found.level[shown], label="Level", **style.LINES[0])
 
 
 def _thinned(ratios: np.ndarray) -> np.ndarray:

@@ -89,7 +89,7 @@ def hill(
     ax.axhline(2, label="α = 2", **style.LINES[2])
     if tail is not None:
         label = f"Reported, α = {tail.alpha:.3g}"
-        ax.plot(tail.n_tail, tail.alpha, "o", color=style.COLOURS[0], markersize=4, label=label)
+        ax.plot(tail.n_tail, tail.alpha, "o", color=style.COLOURS[1], markersize=4, label=label)
     ax.set(
         xscale="log",
         xlabel="Values in the tail",

@@ -86,7 +86,7 @@ def _sentences(record: dict[str, Any], known: dict[str, Any]) -> Iterator[str]:
             "directions; the fits are those of the batches."
         )
     if trend := record.get("trend"):
-        yield f"Each value was divided by the rolling median of up to {trend['window']} values."
+        yield f"Each value was divided by the robust level of up to {trend['window']} around it."
     yield statistics(is_current="tail_sample" in record)
     versions = {
         "sgnstats_version": record["sgnstats_version"],

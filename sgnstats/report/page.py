@@ -26,7 +26,7 @@ _CAPTIONS = {
     "overview": (
         "The histogram and QQ plots of the two best fits. Below them, the survival function, the "
         "Hill plot and the mean excess of the sample that the verdict rests on. A log with a trend "
-        "is shown first, with its rolling median. Of several steps or runs, this is the last."
+        "is shown first, with its level. Of several steps or runs, this is the last."
     ),
     "sweep": "Hill's tail index along training. Points are medians over seeds, and bands span the seeds.",
 }

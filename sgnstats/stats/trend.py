@@ -1,7 +1,7 @@
 """The level of a log: its trend, its warm-up and its restarts, and the values about it.
 
 Norms from early and late in training differ in scale. Pooled, a decay as t^-a looks like a tail
-with index 1/a, so a tail is judged on each value over the rolling median around it.
+with index 1/a, so a tail is judged on each value over the level around it.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from sgnstats.stats.serial import is_sorted
 _FEWEST_VALUES = 50
 _LEVEL = 1e-4  # of each test for a trend
 _SETTLING = 10  # values at the start of a run, whose level cannot be told
-_NARROWEST = 5  # half-width of the rolling median
+_NARROWEST = 5  # half-width of a window
 _TINY = 1e-300
 _JUMP_WINDOW = 15
 _JUMP_LASTS = 30
@@ -34,7 +34,7 @@ class Trend(Result):
     kept: np.ndarray = field(repr=False)
     first_level: float
     last_level: float
-    window: int  # of the rolling median, away from the ends
+    window: int  # of the values that give the level, away from the ends
     warm_up: int  # the values within which most of the change happens; 0 if it is spread out
     restarts: tuple[int, ...]  # places, from 0, at which the level jumps up and stays
     n_left_out: int
@@ -51,10 +51,9 @@ class Trend(Result):
             places = ", ".join(f"{place + 1:,}" for place in self.restarts[:5])
             more = f" and {len(self.restarts) - 5} more" if len(self.restarts) > 5 else ""
             found += f", and jumps up as if a run restarted at value {places}{more}"
-        centred = ", less its rolling median," if self.centre.any() else ""
-        size = " size" if self.centre.any() else ""
+        centred = ", less its local median," if self.centre.any() else ""
         return (
-            f"{found}. Each value{centred} is divided by the median{size} of up to {self.window} "
+            f"{found}. Each value{centred} is divided by the level of up to {self.window} values "
             f"around it, and {self.n_left_out} values at a start are left out. The tail, the fits "
             "and the figures are those of these ratios."
         )

@@ -69,7 +69,7 @@ def initial(quick: bool, scale: float, seed: int) -> Iterator[Row]:
         draws = sgn.analyze(noise["norm"], families=["normal"], n_resamples=0)
         yield {
             "batch_size": size,
-            "alpha_of_draws": draws.tail.alpha,
+            "alpha_of_draws": draws.row()["alpha"],
             **fit_row(noise["norm"], ("normal", "lognormal"), quick),
             "share_rejected": sgn.normality_test(noise).share_rejected,
         }

@@ -79,4 +79,4 @@ def test_a_converging_run_is_judged_about_its_trend_and_says_so(rng):
     )
     assert sgn.analyze([*log, np.inf], n_resamples=0).verdict == "inconclusive"
     labels = sgn.plot.overview(analysis).axes[0].get_legend_handles_labels()[1]
-    assert labels == ["Logged", "Left out", "Rolling median"]
+    assert labels == ["Logged", "Left out", "Level"]

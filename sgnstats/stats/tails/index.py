@@ -23,9 +23,14 @@ from sgnstats.stats.tails.result import TailIndex
 from sgnstats.stats.tails.tail import Tail, reciprocal
 from sgnstats.stats.tails.threshold import MIN_TAIL
 from sgnstats.stats.tails.verdict import Verdict
+from sgnstats.stats.trend import find_trend
 
 METHODS = (*ESTIMATORS, "plfit")
 _MAX_ALPHA = 50  # a steeper power law cannot be told from an edge
+_TREND_NOTE = (
+    "The values have a trend, and this is the index of their mixture. threshold='common' gives "
+    "that of the values about the trend."
+)
 
 
 def tail_index(
@@ -115,6 +120,8 @@ def tail_index(
         else:
             cut = given_cut(tail, method, threshold)
         result = _result(cut, method, confidence)
+        if tail.block > 1 and find_trend(sample):
+            result = replace(result, notes=(*result.notes, _TREND_NOTE))
         if method != "plfit":
             return result
         is_tested = n_resamples or compare

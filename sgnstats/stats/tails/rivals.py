@@ -12,6 +12,7 @@ _RIVALS = {"lognormal": "lognormal", "weibull": "Weibull"}
 _CRITICAL_AD = 1.04
 # A larger sample would reject a law for a misfit in its body that says nothing of the tail.
 _MOST_COUNTED = 1000
+_SHORTFALL = 0.95  # of a lognormal's mean log-excess
 _ENDS_LEVEL = 0.005
 _REFITS = 12  # after each, the values that are not trusted are filled in again
 
@@ -66,4 +67,4 @@ def lognormal_reaches(descending: np.ndarray, k: int, n: int) -> bool:
     score, lower_score = -special.ndtri((np.array([k, lower_rank]) + 0.5) / n)
     sigma = np.log(descending[k] / descending[lower_rank]) / (score - lower_score)
     expected = sigma * (stats.norm.pdf(score) / special.ndtr(-score) - score)
-    return bool(np.log(descending[:k] / descending[k]).mean() < expected)
+    return bool(np.log(descending[:k] / descending[k]).mean() < _SHORTFALL * expected)

@@ -27,7 +27,7 @@ from sgnstats.stats.tails.tail import Tail, reciprocal
 
 MIN_VALUES = 100
 _BOUNDARY = 0.5  # ξ = 1/α at an index of 2
-_CUT_OFF_LEVEL = 0.002  # of each test that the very largest values fall faster
+_CUT_OFF_LEVEL = 0.001  # of each test that the very largest values fall faster
 _OUTLIER = 1e-3  # how unlikely the maximum may be under an index of 2
 _FEWEST_CELLS = 3  # of a rounded sample, between its median and its tail
 _WIDEST_RANGE = 1e100  # of the sizes about their median; their squares must be finite
