@@ -160,6 +160,16 @@ def assert_equals_oracle(recipe, noise):
     reference = oracle.full_gradient() if is_full else drawn.mean(0)
     assert_close(noise, drawn - reference, sizes(oracle.example.model))
     assert_fair(fallen)
+    if is_full:
+        assert_own_gradients(recipe, noise, oracle)
+
+
+def assert_own_gradients(recipe, noise, oracle):
+    norms = noise["example_norm"]
+    for example in (norms.idxmax().item(), norms["example"][0].item()):
+        twice = oracle.gradient([int(example)] * 2, accumulate=1)
+        exact = np.linalg.norm(twice) / (2 if recipe.is_summed else 1)
+        np.testing.assert_allclose(norms.sel(example=example), exact, rtol=1e-4, err_msg="examples")
 
 
 def assert_follows_law(recipe, noise):

@@ -102,7 +102,7 @@ def test_two_gloo_processes_equal_one(tmp_path, monkeypatch):
             sgn.capture_noise(model, CE, data, **options(method, reference)),
             sgn.load(tmp_path / str(i)),
         )
-        for name in ("layer_norm", "projection", "gradient_norm"):
+        for name in ("layer_norm", "projection", "gradient_norm", "example_norm"):
             np.testing.assert_allclose(shared[name][0], alone[name], rtol=1e-5, atol=1e-7)
 
 

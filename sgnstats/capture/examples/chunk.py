@@ -42,8 +42,9 @@ class Chunk:
         """Parameter i's gradients, or zeros like ``sample`` if these examples did not use it."""
         if i in self.gradients:
             return self.gradients[i]
-        row = sample.take(slice(1)).dense().values
-        return Dense(row.new_zeros(self.n, row.shape[1]))
+        if isinstance(sample, Dense):
+            return Dense(sample.values.new_zeros(self.n, sample.values.shape[1]))
+        return sample.zeros(self.n)
 
     @property
     def entries_held(self) -> int:
@@ -53,12 +54,23 @@ class Chunk:
         here = slice(start, stop)
         return Chunk(stop - start, {i: part.take(here) for i, part in self.gradients.items()})
 
-    def written_out(self, problem: Problem, examples: Tensor) -> Tensor:
-        """Flat gradients, as (example, entry)."""
-        rows = problem.empty(len(examples), problem.parameters.size).zero_()
+    def take(self, examples: Tensor) -> "Chunk":
+        return Chunk(len(examples), {i: part.take(examples) for i, part in self.gradients.items()})
+
+    def gram(self, problem: Problem, dtype: torch.dtype) -> Tensor:
+        """gᵢ · gⱼ for all pairs and over all layers, in float64."""
+        gram = problem.empty(self.n, self.n, dtype=torch.float64).zero_()
+        for part in self.gradients.values():
+            piece = part.to(dtype)
+            piece = piece if ghost.keeps_factors(piece, self.n, 0) else piece.dense()
+            gram += ghost.group_products(piece, self.n)[0]
+        return gram
+
+    def combine(self, problem: Problem, weights: Tensor, out: Tensor) -> None:
+        """Add Σᵢ ``weights[k, i]`` gᵢ to the flat row k of ``out``."""
         for i, part in self.gradients.items():
-            rows[:, problem.parameters.spans[i]] = part.take(examples).dense().values
-        return rows
+            rows = part.to(out.dtype).dense().values
+            out[:, problem.parameters.spans[i]] += weights.to(out.dtype) @ rows
 
     def total(self, i: int) -> Tensor:
         """The sum over the examples of parameter i's gradient."""

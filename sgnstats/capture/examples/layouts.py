@@ -52,6 +52,7 @@ def shuffled_twice(problem: Problem, positions: np.ndarray, *, with_sites: bool)
         is_batch_first = moved is not None and all(map(same, tensors_in(moved), tensors_in(other)))
     edges, before = _observed(problem, batch, n, with_sites)[1:]
     kinds = [kind(node) for node, _ in edges]
+    del edges  # and with them the first pass's graph
     run, edges, after = _observed(problem, other, n, with_sites)
     if kinds != [kind(node) for node, _ in edges]:
         raise NotApplicable("the model runs differently when its examples change places")

@@ -203,7 +203,7 @@ class _Stage:
     def _split(
         self, splitter: Splitter, sample: ExampleSample, batches: list[np.ndarray], is_summed: bool
     ) -> Summary:
-        """Each example counts where it first comes. The first batch is checked."""
+        """Each example counts where it first comes. The first batch is always checked."""
         problem = self.problem
         tally = self._tally(sample)
         awaited = set(sample.order.tolist())
@@ -218,7 +218,8 @@ class _Stage:
                     wanted = _first_seen(part.tolist(), awaited)
                     for chunk in splitter.chunks(run, wanted, scale, is_checked=is_checked):
                         tally.add(chunk)
-            is_checked = bool(splitter.from_outputs)  # hooks may act on rare batches only
+            # A hook may act on rare batches only, and only the sites' gradients have passed it.
+            is_checked = splitter.needs_outputs
         return tally.summary()
 
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sgnstats.capture.examples.chunk import Chunk
 from sgnstats.capture.examples.summary import Moments, Summary, direction_weights, largest
@@ -9,7 +10,7 @@ from sgnstats.capture.paths import gram_kernels
 from sgnstats.capture.per_example import ghost
 from sgnstats.capture.per_example.sample import ExampleSample
 from sgnstats.capture.request import Request
-from sgnstats.tensors.rows import WORKSPACE, pieces
+from sgnstats.tensors.rows import WORKSPACE
 
 _MOST_WAITING = 2048  # examples
 _MOST_FOR_ALL_PAIRS = 512
@@ -39,10 +40,11 @@ class Tally:
         self._moments: list[Moments] = []
         self._along_mean: list[Tensor] = []
         self._projections: list[Tensor] = []
-        self._spanning = problem.empty(0, problem.parameters.size)  # the largest of the pilot
+        self._spanning = Chunk(0, {})  # the largest of the pilot
         self._spanning_squares = problem.empty(0, dtype=torch.float64)
         # The rows along which each gradient is taken: the mean, if any, and later the axes.
-        self._directions = self._spanning if mean is None else mean[None].to(dtype)
+        no_row = problem.empty(0, problem.parameters.size, dtype=dtype)
+        self._directions = no_row if mean is None else mean[None].to(dtype)
         self._n_means = len(self._directions)
         self._has_axes = False
         is_whole = len(sample.order) == len(problem.source) <= _MOST_FOR_ALL_PAIRS
@@ -95,27 +97,23 @@ class Tally:
                 self._all = None
 
     def _keep_largest(self, chunk: Chunk, squares: Tensor) -> None:
-        n_kept = len(self._spanning)
+        n_kept = self._spanning.n
         candidates = torch.cat([self._spanning_squares, squares])
         places = largest(candidates, self._sample.n_largest).sort().values
         is_new = places >= n_kept
         if bool(is_new.any()):
-            new = chunk.written_out(self._problem, places[is_new] - n_kept)
-            self._spanning = torch.cat([self._spanning[places[~is_new]], new])
+            parts = [self._spanning.take(places[~is_new]), chunk.take(places[is_new] - n_kept)]
+            self._spanning = Chunk.joined([part for part in parts if part.n])
             self._spanning_squares = candidates[places]
 
     def _find_axes(self) -> None:
         if self._has_axes:
             return
         self._has_axes = True
-        spanning = self._spanning
-        gram = spanning.new_zeros(len(spanning), len(spanning), dtype=torch.float64)
-        for columns in pieces(spanning.shape[1], len(spanning), spanning):
-            wide = spanning[:, columns].double()
-            gram += wide @ wide.T
-        axes = direction_weights(gram).to(spanning.dtype) @ spanning
-        self._directions = torch.cat([self._directions, axes])
-        self._spanning = spanning[:0].clone()
+        weights = direction_weights(self._spanning.gram(self._problem, self._dtype))
+        self._directions = pad(self._directions, (0, 0, 0, len(weights)))
+        self._spanning.combine(self._problem, weights, self._directions[self._n_means :])
+        self._spanning = Chunk(0, {})
 
     def summary(self) -> Summary:
         if self._waiting:
@@ -147,9 +145,4 @@ class Tally:
         n = chunk.n
         if any(n * ghost.workspace(part, n, 0) > self._room for part in chunk.gradients.values()):
             return None
-        gram = self._problem.empty(n, n, dtype=torch.float64).zero_()
-        for part in chunk.gradients.values():
-            piece = part.to(self._dtype)
-            piece = piece if ghost.keeps_factors(piece, n, 0) else piece.dense()
-            gram += ghost.group_products(piece, n)[0]
-        return gram
+        return chunk.gram(self._problem, self._dtype)

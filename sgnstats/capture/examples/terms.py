@@ -36,6 +36,7 @@ from sgnstats.capture.trace.graph import survey
 
 NOT_A_SUM = "the examples' terms do not add up to the gradient of their batch"
 _CHUNK_ENTRIES = 1 << 23
+_MOST_NAMED = 3  # parameters in the description of the method
 # How far the sum of the terms may be from the batch's gradient, as a share of their size.
 _TOLERANCE = 1e-4
 _HALF_TOLERANCE = 3e-2
@@ -75,9 +76,10 @@ class Splitter:
         if len(self.from_outputs) == len(parameters.names):
             return "one by one"
         names = [parameters.names[i] for i in sorted(slow)]
-        return f"ghost norms, and one by one for {', '.join(names[:3])}" + " and more" * (
-            len(names) > 3
-        )
+        listed = ", ".join(names[:_MOST_NAMED])
+        if len(names) > _MOST_NAMED:
+            listed += f" and {len(names) - _MOST_NAMED} more"
+        return f"ghost norms, and one by one for {listed}"
 
     def chunks(
         self, run: BatchPass, wanted: np.ndarray, scale: float, *, is_checked: bool
@@ -105,8 +107,8 @@ class Splitter:
             total.require_gradient_of(run, scale)
 
     def uses(self, run: BatchPass) -> list[Use]:
-        """Those that are no penalty are among the sites, or belong to the third way."""
-        outputs = {node for node, _ in run.output_edges} if self._needs_outputs else set()
+        """Where parameters meet this batch, given the sites that the experiment found."""
+        outputs = {node for node, _ in run.output_edges} if self.needs_outputs else set()
         return find_uses(
             run.loss,
             self.problem.parameters,
@@ -114,7 +116,7 @@ class Splitter:
         )
 
     @property
-    def _needs_outputs(self) -> bool:
+    def needs_outputs(self) -> bool:
         return self.by_receptive_fields or bool(self.from_outputs)
 
     def _prepared(self, run: BatchPass, scale: float) -> Callable[[np.ndarray], Chunk]:
@@ -127,14 +129,14 @@ class Splitter:
             if not (is_known or is_penalty(use) or self.by_receptive_fields):
                 raise NotApplicable("the model runs differently on different batches")
         edges = [(use.node, 0) for use in (*at_sites, *penalties)]
-        edges = list(dict.fromkeys(edges + (run.output_edges if self._needs_outputs else [])))
+        edges = list(dict.fromkeys(edges + (run.output_edges if self.needs_outputs else [])))
         delta_at = dict(zip(edges, run.deltas(edges, scale), strict=True))
         shared = [
             (i, gradient / run.n)
             for use in penalties
             for i, gradient in self._penalty(use, delta_at[use.node, 0])
         ]
-        at_outputs = [delta_at[edge] for edge in run.output_edges] if self._needs_outputs else []
+        at_outputs = [delta_at[edge] for edge in run.output_edges] if self.needs_outputs else []
 
         def terms_of(slots: np.ndarray) -> Chunk:
             is_all = len(slots) == run.n

@@ -85,6 +85,14 @@ class Ghost:
         terms = [Outer(term.left[examples], term.right[examples]) for term in self.terms]
         return Ghost(terms, self.n_rows)
 
+    def zeros(self, n: int) -> "Ghost":
+        """The same form, for ``n`` examples without a gradient."""
+
+        def zeros(factor: Tensor) -> Tensor:
+            return factor.new_zeros(n, 1, *factor.shape[2:])
+
+        return Ghost([Outer(zeros(t.left), zeros(t.right)) for t in self.terms], self.n_rows)
+
     def to(self, dtype: torch.dtype) -> "Ghost":
         terms = [
             Outer(term.left if term.has_tokens else term.left.to(dtype), term.right.to(dtype))

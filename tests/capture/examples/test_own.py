@@ -117,25 +117,23 @@ def on_nodes(model, data):
     return model(data.x, data.edge_index)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"method": "gram"}, {"method": "factored"}, {"method": "loop"}, {"neighbours": [99, 99]}],
-    ids=str,
-)
+@pytest.mark.parametrize("method", ["gram", "factored", "loop"])
 @pytest.mark.parametrize("norm", [None, "batch"])
-def test_an_example_of_one_graph_is_a_training_node(options, norm):
+def test_an_example_of_one_graph_is_a_training_node(method, norm):
     model = gnn.GCN(5, 8, 2, 3, norm=norm, act="tanh")
     data = graph(2 * N, train_mask=torch.arange(2 * N) % 2 == 1)
     ids = 2 * ORDER + 1
     rows = own(model, data, ids, forward=on_nodes)
-    if "neighbours" in options and norm:  # the statistics are then those of the sampled graph
-        assert measured(model, data, **options).attrs["example_method"].endswith("one by one")
-    elif "neighbours" in options:  # every edge within reach is kept, and SAGE reads no others
-        model = gnn.GraphSAGE(5, 8, 2, 3, act="tanh")
-        rows = own(model, data, ids, forward=on_nodes)
-        assert_examples(measured(model, data, **options), model, rows, ids)
-    else:
-        assert_examples(measured(model, data, **options), model, rows, ids)
+    assert_examples(measured(model, data, method=method), model, rows, ids)
+
+
+def test_sampled_neighbours_give_each_node_its_own_gradient():
+    """Every edge within reach is kept, and SAGE reads no others."""
+    model = gnn.GraphSAGE(5, 8, 2, 3, act="tanh")
+    data = graph(train_mask=torch.ones(N, dtype=torch.bool))
+    noise = measured(model, data, neighbours=[99, 99])
+    assert noise.attrs["example_method"] == "terms of a batch, ghost norms"
+    assert_examples(noise, model, own(model, data, ORDER, forward=on_nodes), ORDER)
 
 
 @pytest.mark.parametrize("is_random", [False, True])
@@ -194,6 +192,15 @@ def test_the_draws_are_the_same_without_the_examples(middle):
     assert "example_norm" not in without
     assert without.attrs["example_reason"] == "examples=0 asks for none"
     xr.testing.assert_equal(measured(model, data)[list(without)], without)
+
+
+@pytest.mark.parametrize("method", ["gram", "loop"])
+@pytest.mark.parametrize("n", [1, 3])
+def test_too_few_examples_for_a_pilot(method, n):
+    noise = measured(zoo.mlp(), zoo.table(), method=method, examples=n)
+    assert noise.sizes["example"] == n
+    assert "example_projection" not in noise
+    assert ("product_variance" in noise) == (n == 3)
 
 
 def test_a_negative_count_is_refused():

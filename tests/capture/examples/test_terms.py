@@ -187,6 +187,18 @@ def test_a_wrong_layout_is_caught_though_its_terms_add_up(run, width, make_data)
     assert_examples(noise, model, oracle.gradients(model, CE, data, ORDER[:, None]), ORDER)
 
 
+def test_a_layer_that_some_batches_skip():
+    def run(m, x):
+        return m.b(m.a(x).tanh() if bool(x[:, 0].sum() > 0) or len(x) != 6 else x)
+
+    model, data = zoo.pair(run), zoo.table()
+    data[0][ORDER, 0] = torch.tensor([1.0, -1, 1, -1, -1]).repeat_interleave(6)
+    noise = measured(model, data)
+    assert noise.attrs["example_method"] == GHOST
+    alone = np.repeat(ORDER[:, None], 6, axis=1)  # a batch of one example takes the same branch
+    assert_examples(noise, model, oracle.gradients(model, CE, data, alone), ORDER)
+
+
 def test_a_recurrent_layer_falls_back_alone():
     model, data = zoo.recurrent(nn.LSTM), zoo.sequences()
     noise = measured(randomised(model), data)
