@@ -127,3 +127,30 @@ def test_draws_that_share_no_example_can(rng):
     analysis = analyze(noise_dataset({"norm": norms, "batch": batches}, {}, {}))
     assert (analysis.verdict, analysis.tail_sample) == ("heavy", "draws")
     assert 1500 < len(analysis.tail_values) < 2500
+
+
+@pytest.mark.parametrize(("n", "word"), [(200, "inconclusive"), (2000, "heavy")])
+def test_a_classifier_on_heavy_inputs_is_heavy_given_enough_examples(rng, n, word):
+    x = torch.tensor(rng.normal(size=(n, 20)) * (rng.pareto(0.8, (n, 1)) + 1)).float()
+    model = nn.Linear(20, 3)
+    nn.init.zeros_(model.weight)
+    data = (x, torch.tensor(rng.integers(3, size=n)))
+    noise = sgn.capture_noise(model, lambda o, y: nn.functional.cross_entropy(o, y), data, rng=0)
+    analysis = analyze(noise)
+    assert (noise.attrs["loss"], analysis.verdict) == ("cross-entropy", word)
+    assert analysis.tail.ci[0] < 0.8 < analysis.tail.ci[1] < 2
+
+
+def test_batch_norm_is_judged_behind_its_mixing(rng):
+    noise = capture("t(1.3)", 2000, "BatchNorm", rng, batch_size=16, examples=2000)
+    analysis = analyze(noise)
+    assert analysis.tail_part == "last layer"
+    assert analysis.layers["alpha"].iloc[-1] == analysis.tail.alpha
+    assert "loss" not in noise.attrs
+    assert "example_mixing" not in capture("t(1.3)", 200, "dropout", rng).attrs
+
+
+def test_estimates_keep_the_labels_of_their_input(rng):
+    norms = capture("t(3)", 500, "plain", rng)["example_layer_norm"]
+    alpha = sgn.tail_index(norms.T, rng=0).alpha
+    assert alpha.sel(layer="3") == sgn.tail_index(norms.sel(layer="3").values, rng=0).alpha

@@ -121,3 +121,4 @@ def test_a_stored_record_of_format_1_is_reported(tmp_path):
     assert fits["p"].tolist() == [f["pvalue"] for stage in record["stages"] for f in stage["fits"]]
     assert record["reason"] in page
     assert "30 batches of size 8" in page
+    assert "stored by sgnstats 0.1.0, which took them from the draws" in page

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -103,3 +104,12 @@ def test_a_venues_width_and_the_data_beside_the_figure(tmp_path, rng, venue, hal
     np.testing.assert_allclose(
         pd.read_csv(table).query("kind == 'points'")["y"], np.sort(x), rtol=1e-6
     )
+
+
+def test_the_record_of_another_release_is_made_again(tmp_path, rng):
+    sgn.save(noise(rng.normal(9, 1, 500)), tmp_path / "noise.nc")
+    write_report(tmp_path)
+    record = json.loads((tmp_path / "noise.json").read_text())
+    stale = {**record, "sgnstats_version": "0.1.0", "verdict": "heavy"}
+    (tmp_path / "noise.json").write_text(json.dumps(stale))
+    assert "The tail is not heavy" in write_report(tmp_path).read_text()
