@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from sgnstats._checks import choice
-from sgnstats.store import text
-from sgnstats.store.array_logs import table_of_array, table_of_arrays
 from sgnstats.store.arrays import read_arrays
-from sgnstats.store.columns import by_name
-from sgnstats.store.events import is_event_file, read_events
-from sgnstats.store.json_logs import is_json, read_json
-from sgnstats.store.logs import NO_NAMED_RUN, read_log
-from sgnstats.store.parquet import read_parquet
-from sgnstats.store.printed import is_printed, read_printed
-from sgnstats.store.table import Table
+from sgnstats.store.logs import text
+from sgnstats.store.logs.batches import Table
+from sgnstats.store.logs.choice import by_name
+from sgnstats.store.logs.events import is_event_file, read_events
+from sgnstats.store.logs.json_records import is_json, read_json
+from sgnstats.store.logs.numpy_arrays import table_of_array, table_of_arrays
+from sgnstats.store.logs.parquet import read_parquet
+from sgnstats.store.logs.printed import is_printed, read_printed
+from sgnstats.store.logs.values import NO_NAMED_RUN, read_log
 from sgnstats.store.tables import read_table
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".joblib")

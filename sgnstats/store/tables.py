@@ -7,9 +7,9 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from sgnstats.store import text
-from sgnstats.store.cells import ASK_FOR_MARK, is_absent, is_number, unwrap
-from sgnstats.store.table import Batch, Table
+from sgnstats.store.logs import text
+from sgnstats.store.logs.batches import Batch, Table
+from sgnstats.store.logs.cells import ASK_FOR_MARK, is_absent, is_number, unwrap
 
 Row = list[str]
 _SUMMARY = re.compile(r"\s*(grand )?(total|sum|mean|average)s?:?\s*", re.IGNORECASE)

@@ -14,7 +14,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from sgnstats.store import text
+from sgnstats.store.logs import text
 from sgnstats.store.samples import read_sample
 
 NORMS = [0.5, 12.25, 3.0, 0.125, 7.5, 1.75, 0.25, 4.5, 2.125, 9.0, 0.75, 6.5]

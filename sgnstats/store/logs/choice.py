@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgnstats.store import names
-from sgnstats.store.cells import is_absent, is_number, to_numbers, unwrap
-from sgnstats.store.table import Table
+from sgnstats.store.logs import names
+from sgnstats.store.logs.batches import Table
+from sgnstats.store.logs.cells import is_absent, is_number, to_numbers, unwrap
 
 _LOOKED_AT = 500  # filled cells of a column, from which its kind is taken
 _LISTED = 40

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sgnstats.store import text
-from sgnstats.store.table import Table, from_columns, from_records
+from sgnstats.store.logs import text
+from sgnstats.store.logs.batches import Table, from_columns, from_records
 
 _SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _UNIX_TIME = 1e9

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgnstats.store import names
-from sgnstats.store.columns import is_whole
+from sgnstats.store.logs import names
+from sgnstats.store.logs.choice import is_whole
 
 
 class Progress(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sgnstats.store.progress import Progress
+from sgnstats.store.logs.progress import Progress
 
 _MOST_INTERLEAVED = 32
 _ROWS_OF_A_RUN = 20  # with this many rows for each, any number of labels are runs

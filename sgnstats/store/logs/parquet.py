@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from sgnstats.store.table import BATCH_ROWS, Batch, Table, as_text
+from sgnstats.store.logs.batches import BATCH_ROWS, Batch, Table, as_text
 
 
 def read_parquet(path: Path) -> Table:

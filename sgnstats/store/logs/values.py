@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sgnstats.store import names
-from sgnstats.store.cells import decimal_mark, to_numbers
-from sgnstats.store.columns import Source, by_name, choose, listed
-from sgnstats.store.progress import carried_down, find_progress, find_steps
-from sgnstats.store.runs import label_rows, order_runs
-from sgnstats.store.table import Batch, Table
+from sgnstats.store.logs import names
+from sgnstats.store.logs.batches import Batch, Table
+from sgnstats.store.logs.cells import decimal_mark, to_numbers
+from sgnstats.store.logs.choice import Source, by_name, choose, listed
+from sgnstats.store.logs.progress import carried_down, find_progress, find_steps
+from sgnstats.store.logs.runs import label_rows, order_runs
 
 Runs = dict[str, np.ndarray]
 NO_NAMED_RUN = "it holds one run, which has no name. Leave out --run"

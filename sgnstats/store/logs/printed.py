@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from sgnstats.store import names, text
-from sgnstats.store.cells import unwrap
-from sgnstats.store.table import Table, from_records
+from sgnstats.store.logs import names, text
+from sgnstats.store.logs.batches import Table, from_records
+from sgnstats.store.logs.cells import unwrap
 
 _UNNAMED = "unnamed number"
 _PROGRESS_BAR = re.compile(r"\d \[[\d:]+<[^,\]]*,[^,\]]*,(?P<postfix>.*)\]")

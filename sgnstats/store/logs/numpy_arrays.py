@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sgnstats.store import names
-from sgnstats.store.columns import is_whole, moves_one_way
-from sgnstats.store.table import Table, from_columns
+from sgnstats.store.logs import names
+from sgnstats.store.logs.batches import Table, from_columns
+from sgnstats.store.logs.choice import is_whole, moves_one_way
 
 _MOST_COLUMNS = 16  # an array with more holds vectors
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sgnstats.store.table import Table, from_columns
+from sgnstats.store.logs.batches import Table, from_columns
 
 _FRAME_BYTES = 16  # the length and two checksums about each record
 
