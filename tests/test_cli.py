@@ -116,7 +116,7 @@ def test_a_csv_is_read_without_the_heavy_libraries(tmp_path):
     output = subprocess.check_output(
         [sys.executable, "-c", script, tmp_path / "log.csv"], text=True
     )
-    assert not {"torch", "tensorboard", "pyarrow", "pandas"} & set(output.split())
+    assert not {"torch", "tensorboard"} & set(output.split())
 
 
 def test_help_imports_no_torch():

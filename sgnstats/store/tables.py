@@ -1,18 +1,16 @@
-"""Tables of delimited text, as trackers, spreadsheets and people save them."""
+"""The layout of delimited text, as trackers, spreadsheets and people save it."""
 
-import csv
 import re
-from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
 from sgnstats.store.logs import text
-from sgnstats.store.logs.batches import Batch, Table
+from sgnstats.store.logs.batches import Table
 from sgnstats.store.logs.cells import ASK_FOR_MARK, is_absent, is_number, unwrap
+from sgnstats.store.logs.delimited import Layout, Row, read_rows, split_line
 
-Row = list[str]
-_SUMMARY = re.compile(r"\s*(grand )?(total|sum|mean|average)s?:?\s*", re.IGNORECASE)
 _MLFLOW_METRIC = re.compile(r"\d{13} \S+ -?\d+")
 _NUMBERED = "The first line is taken for the header that pandas gives to unnamed columns."
 _PERHAPS_NUMBERED = "The first line, 0, is taken for a value. If pandas wrote it, delete it."
@@ -21,47 +19,21 @@ _PERHAPS_NUMBERED = "The first line, 0, is taken for a value. If pandas wrote it
 def read_table(path: Path, head: list[str], tail: list[str], decimal: str | None) -> Table:
     """``tail`` holds the last lines, which show the layout because they are not a title."""
     separator = _separator(head, tail, decimal)
-    last_rows = [_cells(line, separator) for line in tail]
+    last_rows = [split_line(line, separator) for line in tail]
     width = int(median(map(len, last_rows)))
     header_line, header = _find_header(path, separator, last_rows, width)
     names = _names(header, width)
     notes: tuple[str, ...] = ()
     if all(map(_MLFLOW_METRIC.fullmatch, head)):
         names = ["timestamp", "value", "step"]
-    elif not header and _cells(head[0], separator) == [str(j) for j in range(width)]:
+    elif not header and split_line(head[0], separator) == [str(j) for j in range(width)]:
         if _has_fractional_column(last_rows[1:]):
             header_line, _ = next(text.lines(path))
             notes = (_NUMBERED,)
         elif width == 1:
             notes = (_PERHAPS_NUMBERED,)
-
-    def read(positions: list[int]) -> Iterator[Batch]:
-        for first, chunk in text.chunks(path):
-            lines = text.numbered_lines(first, unwrap(chunk))
-            rows = _split([line for _, line in lines], separator)
-            if len(rows) != len(lines):
-                start = next(number for number, line in lines if line.count('"') % 2)
-                raise ValueError(f"line {start} has a quote that is not closed on that line")
-            kept = {
-                number: row
-                for (number, _), row in zip(lines, rows, strict=True)
-                if number > header_line and row != header and _holds_data(number, row, width)
-            }
-            columns = [[row[j] if j < len(row) else "" for row in kept.values()] for j in positions]
-            yield Batch(list(kept), columns)
-
+    read = partial(read_rows, path, Layout(separator, width, header, header_line))
     return Table(names, read, "line", notes, has_semicolons=separator == ";")
-
-
-def _split(lines: list[str], separator: str | None) -> list[Row]:
-    if separator is None:
-        return [[line.strip().strip('"')] for line in lines]
-    source = map(str.strip, lines) if separator == " " else lines
-    return list(csv.reader(source, delimiter=separator, skipinitialspace=True))
-
-
-def _cells(line: str, separator: str | None) -> Row:
-    return [cell.strip() for cell in _split([unwrap(line)], separator)[0]]
 
 
 def _separator(head: list[str], tail: list[str], decimal: str | None) -> str | None:
@@ -95,7 +67,7 @@ def _find_header(
         raise ValueError("it has no column of numbers")
     above: list[tuple[int, Row]] = [(0, [])]
     for number, line in text.lines(path):
-        row = _cells(line, separator)
+        row = split_line(line, separator)
         header = above[-1][1]
         if not header and width > 1 and row == ["", *map(str, range(width - 1))]:
             return number, row  # pandas' index beside unnamed columns
@@ -127,13 +99,3 @@ def _has_fractional_column(rows: list[Row]) -> bool:
     """Whether some column has no cell that is written as a whole number."""
     columns = zip(*rows, strict=False)
     return any(not any(cell.lstrip("-+").isdigit() for cell in column) for column in columns)
-
-
-def _holds_data(number: int, row: Row, width: int) -> bool:
-    if row[0].startswith("#") and row[0][1:2] in ("", " "):
-        return False
-    if len(row) > width and "".join(row[width:]).strip():
-        raise ValueError(f"line {number} has {len(row)} cells, but the table has {width} columns")
-    if width > 1 and _SUMMARY.fullmatch(row[0]):
-        raise ValueError(f"line {number} is a summary ({row[0]!r}), not a value. Delete it")
-    return True

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-BATCH_ROWS = 5000
+BATCH_ROWS = 20_000
+Records = tuple[Sequence[int], list[dict[str, Any]]]  # the place of each record, and the records
 
 
 class Batch(NamedTuple):
-    places: Sequence[int]  # of each row, for error messages
-    columns: list[list[str]]
+    places: np.ndarray  # of each row, for error messages
+    columns: list[pa.Array]  # of strings, without nulls
+
+    def where(self, kept: np.ndarray) -> "Batch":
+        return Batch(self.places[kept], [column.filter(kept) for column in self.columns])
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,9 @@ class Table:
     is_printed: bool = False  # a program's output, in which not every line is a step
 
 
-def as_text(cells: Iterable[Any]) -> list[str]:
-    return ["" if cell is None else str(cell) for cell in cells]
+def as_text(cells: Iterable[Any]) -> pa.Array:
+    """Python's text for a float gives the same float back."""
+    return pa.array(["" if cell is None else str(cell) for cell in cells], pa.string())
 
 
 def from_columns(columns: Mapping[str, Any]) -> Table:
@@ -37,30 +42,30 @@ def from_columns(columns: Mapping[str, Any]) -> Table:
     def read(positions: list[int]) -> Iterator[Batch]:
         length = len(lists[positions[0]])
         for start in range(0, length, BATCH_ROWS):
-            places = range(start + 1, min(start + BATCH_ROWS, length) + 1)
+            places = np.arange(start, min(start + BATCH_ROWS, length)) + 1
             batch = Batch(places, [])
             for position in positions:
                 cells = lists[position][start : start + BATCH_ROWS]
                 if isinstance(cells, np.ndarray):
                     cells = cells.tolist()
                 is_aligned = len(lists[position]) == length
-                batch.columns.append(as_text(cells) if is_aligned else [""] * len(places))
+                batch.columns.append(as_text(cells if is_aligned else [None] * len(places)))
             yield batch
 
     return Table(list(columns), read, is_aligned=len(set(map(len, lists))) == 1)
 
 
-def from_records(
-    records: Callable[[], Iterator[tuple[int, dict[str, Any]]]], place: str = "row"
-) -> Table:
-    """Numbered records, each with keys of its own. ``records`` starts a new pass over them."""
-    names = list({name: None for _, record in records() for name in record})
+def from_records(batches: Callable[[], Iterable[Records]], place: str) -> Table:
+    """Records, each with keys of its own. ``batches`` starts a new pass over them."""
+    keys: dict[str, Any] = {}
+    for _, records in batches():
+        for record in records:
+            keys.update(record)
+    names = list(keys)
 
     def read(positions: list[int]) -> Iterator[Batch]:
-        wanted = [names[position] for position in positions]
-        rows = ((number, *map(record.get, wanted)) for number, record in records())
-        while batch := list(islice(rows, BATCH_ROWS)):
-            places, *columns = zip(*batch, strict=True)
-            yield Batch(places, [as_text(column) for column in columns])
+        for places, records in batches():
+            columns = [as_text([record.get(names[j]) for record in records]) for j in positions]
+            yield Batch(np.asarray(places), columns)
 
     return Table(names, read, place)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sgnstats.store.logs import names
-from sgnstats.store.logs.batches import Table
-from sgnstats.store.logs.cells import is_absent, is_number, to_numbers, unwrap
+from sgnstats.store.logs.batches import Table, as_text
+from sgnstats.store.logs.cells import bare, is_number, to_numbers
 
 _LOOKED_AT = 500  # filled cells of a column, from which its kind is taken
 _LISTED = 40
@@ -99,8 +99,7 @@ def _in_long_table(table: Table, column: str | None) -> Source | None:
         names_each_row = 1 < len(previews[key]) == len(set(previews[key]))
         if names_each_row and roles[key] not in ("metric", "tag"):
             continue
-        cells = (cell.strip() for batch in table.read([key]) for cell in batch.columns[0])
-        choices = list(dict.fromkeys(filter(None, cells)))
+        choices = _labels(table, key)
         if is_named_so or names.gradient_norms(choices):
             break
     else:
@@ -111,6 +110,12 @@ def _in_long_table(table: Table, column: str | None) -> Source | None:
             return None
         column = None if named else column
     return Source(value, key, choices[by_name(choices, column, "metric")])
+
+
+def _labels(table: Table, position: int) -> list[str]:
+    """The distinct filled cells of a column."""
+    distinct = (batch.columns[0].unique().to_pylist() for batch in table.read([position]))
+    return list(dict.fromkeys(cell.strip() for cells in distinct for cell in cells if cell.strip()))
 
 
 def _only_measurement(table: Table) -> int:
@@ -140,9 +145,8 @@ def _previews(table: Table, positions: list[int]) -> dict[int, list[str]]:
     for group in groups:
         for batch in table.read(group):
             for position, cells in zip(group, batch.columns, strict=True):
-                room = _LOOKED_AT - len(previews[position])
-                filled = [cell for cell in cells if not is_absent(cell)] if room else []
-                previews[position] += [unwrap(cell.strip()) for cell in filled[:room]]
+                if room := _LOOKED_AT - len(previews[position]):
+                    previews[position] += bare(cells).drop_null()[:room].to_pylist()
             if all(len(previews[position]) == _LOOKED_AT for position in group):
                 break
     return previews
@@ -155,7 +159,7 @@ def _may_be_measured(name: str, cells: list[str]) -> bool:
         is_label = names.RUN.fullmatch(said) or names.CLOCK.fullmatch(said)
         assigns_values = len(set(filter(_ASSIGNS_A_NUMBER.search, cells))) > len(cells) / 2 > 1
         return not is_label and (assigns_values or any(map(_HOLDS_A_NUMBER.match, cells)))
-    readings = [to_numbers(cells, mark).values for mark in ".,"]
+    readings = [to_numbers(as_text(cells), mark).values for mark in ".,"]
     values = max((reading[np.isfinite(reading)] for reading in readings), key=len)
     if names.CLOCK.fullmatch(said):
         return bool(np.any(values < 0))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sgnstats.store.logs import text
-from sgnstats.store.logs.batches import Table, from_columns, from_records
+from sgnstats.store.logs.batches import Records, Table, from_columns, from_records
 
 _SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _UNIX_TIME = 1e9
@@ -72,16 +72,25 @@ def _is_whole(line: str) -> bool:
     return True
 
 
-def _records_by_line(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in text.lines(path):
-        yield number, flatten(_parse(line, number))
+def _records_by_line(path: Path) -> Iterator[Records]:
+    for first, chunk in text.chunks(path):
+        lines = dict(text.numbered_lines(first, chunk))
+        try:
+            records = json.loads(f"[{','.join(lines.values())}]")
+        except ValueError:
+            records = []
+        if len(records) != len(lines):  # some line is at fault, and this names it
+            records = [_parse(line, number) for number, line in lines.items()]
+        is_flat = chunk.count("{") == len(records) and set(map(type, records)) == {dict}
+        yield list(lines), records if is_flat else list(map(flatten, records))
 
 
 def _from_list(items: list[Any]) -> Table:
     if items and all(map(_is_tensorboard_point, items)):
         columns = zip(*items, strict=True)
         return from_columns(dict(zip(("Wall time", "Step", "Value"), columns, strict=True)))
-    return from_records(lambda: enumerate(map(flatten, items), 1), "item")
+    records = list(map(flatten, items))
+    return from_records(lambda: [(range(1, len(records) + 1), records)], "item")
 
 
 def _is_tensorboard_point(item: Any) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sgnstats.store.logs import names, text
-from sgnstats.store.logs.batches import Table, from_records
+from sgnstats.store.logs.batches import Records, Table, from_records
 from sgnstats.store.logs.cells import unwrap
 
 _UNNAMED = "unnamed number"
@@ -60,17 +60,21 @@ def is_printed(path: Path, head: list[str], tail: list[str]) -> bool:
 
 
 def read_printed(path: Path) -> Table:
-    def records() -> Iterator[tuple[int, dict[str, str]]]:
-        last_postfix = ""
-        for number, line in text.lines(path):
+    return replace(from_records(lambda: _records(path), "line"), is_printed=True)
+
+
+def _records(path: Path) -> Iterator[Records]:
+    last_postfix = ""
+    for first, chunk in text.chunks(path):
+        records = {}
+        for number, line in text.numbered_lines(first, chunk):
             if bar := _PROGRESS_BAR.search(line):
                 if bar["postfix"] == last_postfix:
                     continue  # tqdm has drawn the same values again
                 last_postfix = bar["postfix"]
             if fields := _fields(line):
-                yield number, fields
-
-    return replace(from_records(records, "line"), is_printed=True)
+                records[number] = fields
+        yield list(records), list(records.values())
 
 
 def _plain(line: str) -> str:
@@ -80,8 +84,8 @@ def _plain(line: str) -> str:
 def _fields(line: str) -> dict[str, str]:
     """The values by name. Names that a line repeats are numbered by their place in it."""
     found = [
-        (field["name"] or _UNNAMED, field["number"] or field["word"] or field["unnamed"])
-        for field in _FIELD.finditer(_plain(line))
+        (name or _UNNAMED, number or word or unnamed)
+        for name, number, word, unnamed in _FIELD.findall(_plain(line))
     ]
     fields = dict(found)
     if len(fields) == len(found):

@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 MAX_BYTES = 10**9  # unpacked
-_CHUNK_CHARACTERS = 2**17
-_FILLER = ' \t;,|"\x1a'
+FILLER = ' \t;,|"\x1a'  # a line of nothing else is empty
+_CHUNK_CHARACTERS = 2**18
 
 
 def open_file(path: Path, mode: str = "rt") -> Any:
@@ -54,7 +54,7 @@ def chunks(path: Path) -> Iterator[tuple[int, str]]:
 def numbered_lines(first: int, chunk: str) -> list[tuple[int, str]]:
     """The lines that hold more than separators."""
     lines = enumerate(chunk.split("\n"), first)
-    return [(number, line) for number, line in lines if line.strip(_FILLER)]
+    return [(number, line) for number, line in lines if line.strip(FILLER)]
 
 
 def lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -65,7 +65,7 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
 def last_lines(path: Path, count: int) -> list[str]:
     last_chunks: deque[tuple[int, str]] = deque()
     for first, chunk in chunks(path):
-        if not chunk.strip(_FILLER + "\n"):
+        if not chunk.strip(FILLER + "\n"):
             continue
         last_chunks.append((first, chunk))
         while len(last_chunks) > 2 and first - last_chunks[1][0] > count:

@@ -2,10 +2,12 @@
 
 from array import array
 from collections.abc import Iterator
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from sgnstats.store.logs import names
 from sgnstats.store.logs.batches import Batch, Table
@@ -93,11 +95,9 @@ def _batches(table: Table, source: Source, others: list[int]) -> Iterator[Batch]
     if source.metric_position is None:
         yield from table.read([source.position, *others])
         return
-    for places, (*columns, metrics) in table.read(
-        [source.position, *others, source.metric_position]
-    ):
-        kept = [metric.strip() == source.metric for metric in metrics]
-        yield Batch(list(compress(places, kept)), [list(compress(c, kept)) for c in columns])
+    for places, columns in table.read([source.position, *others, source.metric_position]):
+        metrics = pc.utf8_trim_whitespace(columns.pop())
+        yield Batch(places, columns).where(np.asarray(pc.equal(metrics, source.metric)))
 
 
 def _companions(table: Table, source: Source) -> tuple[list[int], list[int]]:
@@ -119,7 +119,7 @@ def _companions(table: Table, source: Source) -> tuple[list[int], list[int]]:
 
 
 def _read_rows(table: Table, source: Source, decimal: str | None) -> _Rows:
-    cells = (cell for batch in _batches(table, source, []) for cell in batch.columns[0])
+    cells = (batch.columns[0] for batch in _batches(table, source, []))
     mark = decimal or decimal_mark(cells, table.has_semicolons)
     counters, labels = _companions(table, source)
     values = array("d")
@@ -129,9 +129,9 @@ def _read_rows(table: Table, source: Source, decimal: str | None) -> _Rows:
     texts: dict[int, dict[str, int]] = {position: {"": 0} for position in labels}
     for places, (column, *others) in _batches(table, source, counters + labels):
         numbers = to_numbers(column, mark)
-        if numbers.unreadable:
-            row = numbers.unreadable[0]
-            cell = column[row].strip()[:40]
+        if numbers.unreadable.any():
+            row = np.argmax(numbers.unreadable)
+            cell = column[row].as_py().strip()[:40]
             raise ValueError(f"{table.place} {places[row]} holds {cell!r}, which is not a number")
         values.frombytes(numbers.values.tobytes())
         absent.frombytes(numbers.absent.tobytes())
@@ -139,8 +139,7 @@ def _read_rows(table: Table, source: Source, decimal: str | None) -> _Rows:
             if position in counts:
                 counts[position].frombytes(_counts(other, mark).tobytes())
             else:
-                known = texts[position]
-                codes[position].extend(known.setdefault(cell.strip(), len(known)) for cell in other)
+                codes[position].frombytes(_codes(other, texts[position]).tobytes())
     is_absent = np.frombuffer(absent, bool)
     filled = ~is_absent if is_absent.any() else slice(None)
     rows = _Rows(np.asarray(values)[filled], {}, [], int(is_absent.sum()))
@@ -158,12 +157,17 @@ def _read_rows(table: Table, source: Source, decimal: str | None) -> _Rows:
     return rows
 
 
-def _counts(cells: list[str], mark: str) -> np.ndarray:
+def _codes(labels: pa.Array, known: dict[str, int]) -> np.ndarray:
+    """The code of each label. New labels are added to ``known``."""
+    encoded = pc.utf8_trim_whitespace(labels).dictionary_encode()
+    codes = [known.setdefault(label, len(known)) for label in encoded.dictionary.to_pylist()]
+    return np.array(codes, np.intc)[np.asarray(encoded.indices)]
+
+
+def _counts(cells: pa.Array, mark: str) -> np.ndarray:
     """Numbers, or ISO dates as numbers. Any other cell gives NaN."""
     numbers = to_numbers(cells, mark)
-    if len(numbers.unreadable) < max(len(cells), 1):
+    if not len(cells) or not numbers.unreadable.all():
         return np.where(np.isinf(numbers.values), np.nan, numbers.values)
-    import pandas as pd
-
-    dates = pd.to_datetime(cells, format="ISO8601", errors="coerce", utc=True)
+    dates = pd.to_datetime(cells.to_pylist(), format="ISO8601", errors="coerce", utc=True)
     return np.asarray((dates - pd.Timestamp(0, tz="UTC")).total_seconds())
