@@ -12,6 +12,9 @@ from sgnstats.store.logs.cells import ASK_FOR_MARK, is_absent, is_number, unwrap
 from sgnstats.store.logs.delimited import Layout, Row, read_rows, split_line
 
 _MLFLOW_METRIC = re.compile(r"\d{13} \S+ -?\d+")
+_SPACED_NAME = re.compile(
+    r"(?:(?:global|train|val|wall|learning|grad|gradient) )*\S+(?: \(\S+\))?", re.IGNORECASE
+)
 _NUMBERED = "The first line is taken for the header that pandas gives to unnamed columns."
 _PERHAPS_NUMBERED = "The first line, 0, is taken for a value. If pandas wrote it, delete it."
 
@@ -22,7 +25,7 @@ def read_table(path: Path, head: list[str], tail: list[str], decimal: str | None
     last_rows = [split_line(line, separator) for line in tail]
     width = int(median(map(len, last_rows)))
     header_line, header = _find_header(path, separator, last_rows, width)
-    names = _names(header, width)
+    names = _names(header, width, separator)
     notes: tuple[str, ...] = ()
     if all(map(_MLFLOW_METRIC.fullmatch, head)):
         names = ["timestamp", "value", "step"]
@@ -88,10 +91,16 @@ def _find_header(
     return above[-1]
 
 
-def _names(header: Row, width: int) -> list[str]:
+def _names(header: Row, width: int, separator: str | None) -> list[str]:
     names = [cell.lstrip("# ") for cell in header]
     if names[:1] == [""] and len(names) == width + 1:  # "# step value"
         return names[1:]
+    if separator == " " and len(names) > width:
+        joined = _SPACED_NAME.findall(" ".join(names))
+        if len(joined) == width:
+            return joined
+        if width > 2:
+            names = []  # nothing shows which word is above which column
     return names[:width] if len(names) >= width else [str(j + 1) for j in range(width)]
 
 

@@ -38,7 +38,6 @@ LOGS = {
     "trainer_state.json": STATE,
     "records.json": json.dumps(RECORDS),
     "wrapped_records.json": json.dumps({"config": {"lr": 0.1}, "history": RECORDS}),
-    "list.json": json.dumps(NORMS),
     "lists.json": json.dumps({"name": "a", "val": [1.5], "losses": LOSSES, "grad_norms": NORMS}),
     "pandas.json": pd.DataFrame(RECORDS).to_json(),
     "tensorboard.json": json.dumps([[1.7e9 + i, i, g] for i, g in enumerate(NORMS)]),
@@ -62,7 +61,6 @@ LOGS = {
     "tensors.csv": lines("{i},{l},tensor({g})", "step,loss,grad_norm"),
     "devices.csv": lines("{i},tensor({g}, device='cuda:0', grad_fn=<NormBackward0>)", "step,g"),
     "quoted.csv": lines('{i},"tensor([{g}], dtype=torch.float16)"', "step,g"),
-    "numpy.txt": lines("np.float32({g})"),
     "equals.log": lines("iter {i} grad_norm={g}"),
     "bars.log": lines("step {i} | loss: {l} | param norm: {h} | grad norm: {g}."),
     "spaces.log": lines("step {i} loss {l} gnorm {g}"),
@@ -81,7 +79,17 @@ LOGS = {
     "json_among_text.log": lines('{{"step": {i}, "grad_norm": {g}}}\nSaved') + '{"done": 1}',
     "clipping.log": lines("grad norm before clipping: {g}, grad norm after clipping: 1.0"),
     "long_by_content.csv": lines("{i},loss,{l}\n{i},grad_norm,{g}", "step,quantity,val"),
-    "series.csv": pd.Series(NORMS).to_csv(index=False),
+    "long_without_a_value_column.csv": lines("{i},loss,{l}\n{i},grad_norm,{g}", "step,what,y"),
+    "megatron.log": lines(
+        " iteration {i}/ 12 | elapsed time per iteration (ms): {h} | lm loss: {l} | grad norm: {g} |"
+    ),
+    "fairseq.log": lines("INFO | train_inner | epoch 001: {i} / 12 num_updates={i}, gnorm={g}")
+    + "INFO | train | epoch 001 | num_updates 12 | gnorm 4.0\n",
+    "fairseq_json.log": lines('INFO | train_inner | {{"num_updates": "{i}", "gnorm": "{g}"}}')
+    + 'INFO | train | {"epoch": 1, "train_gnorm": "4.0"}\n',
+    "formulas_below.csv": lines("{i},{g}", "step,grad_norm") + "Max,12.25\n,4.02\n",
+    "spaces_in_names.txt": lines("{i} {g} {l}", "global step grad_norm loss"),
+    "sorted_keys.json": json.dumps({"g": {str(i): NORMS[i] for i in STEPS}}, sort_keys=True),
     "newest_first.csv": pd.DataFrame(RECORDS[::-1]).to_csv(),
     "newest_first_by_date.csv": pd.DataFrame(
         {"date": pd.date_range("2026-01-01", periods=12), "g": NORMS}
@@ -115,8 +123,64 @@ def test_the_gradient_norm_is_found_and_named(read, name):
 
 
 @pytest.mark.parametrize(
+    "content",
+    [json.dumps(NORMS), lines("np.float32({g})"), pd.Series(NORMS).to_csv(index=False)],
+    ids=["list", "numpy", "series"],
+)
+def test_bare_values_have_no_column_to_name(read, content):
+    values, notes = read(content, "log.json" if content.startswith("[") else "log.txt")
+    assert values == NORMS
+    assert "The values are those of" not in notes
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (lines("{i},{l}", "step,loss"), "loss"),
+        (lines("0,{l},{i}", "epoch,lr-AdamW,step"), "lr-AdamW"),
+        (lines("{i},{l}", "step,clipped_grad_norm"), "clipped_grad_norm"),
+        (lines("{i},{l},{l}", "Step,a - train/loss,a - train/loss__MIN"), "a - train/loss"),
+        (lines("loss,{i},{l}", "key,step,value"), "loss"),
+        (lines("iter {i}: loss {l}"), "loss"),
+    ],
+    ids=range(6),
+)
+def test_another_quantity_is_analysed_only_on_request(read, content, name):
+    with pytest.raises(ValueError, match=f"no gradient norm is found, only '{name}'"):
+        read(content)
+    assert read(content, column=name)[0] == LOSSES
+
+
+def test_a_measurement_of_unknown_name_is_read_with_a_note(read):
+    values, notes = read(lines("{i},lr=0.1,{g}", "step,setting,g"))
+    assert values == NORMS
+    assert "No column is named as a gradient norm" in notes
+
+
+def test_values_that_each_process_prints_are_pointed_out(read):
+    assert "equal the one before" in read(lines("[rank0] gnorm={g}\n[rank1] gnorm={g}"))[1]
+
+
+def test_cells_are_rounded_correctly(read, rng):
+    doubles = rng.lognormal(sigma=30, size=500)
+    halfway = "1.00000000000000011102230246251565404236316680908203125"
+    cells = [*map(repr, doubles.tolist()), halfway, halfway + "1"]
+    expected = [*doubles, 1.0, np.nextafter(1, 2)]
+    assert read("g\n" + "\n".join(cells))[0] == expected
+    assert read("g\n" + "\n".join(cells).replace(".", ","))[0] == expected
+
+
+def test_ragged_rows_keep_their_places(read):
+    log = 'step,g,note\n0,0.5\n1,1.5,"a, b",,\n2,2.5,5" disk\n3,3.5,\n4\n5, "5.5",\n6,6.5,\n'
+    assert read(log)[0] == [0.5, 1.5, 2.5, 3.5, 5.5, 6.5]
+
+
+@pytest.mark.parametrize(
     ("content", "question"),
     [
+        (lines("{i},{l},{g}", "step,loss,grad_norm_scale"), "'loss', 'grad_norm_scale'"),
+        (lines("{i} {g} {l}", "my step grad_norm loss"), "'1', '2', '3'"),
+        (lines("{i},loss,{l}\n{i},gn,{g}", "step,metric,y"), "'loss', 'gn'"),
         (lines("{i},{l},{g}", "step,loss,norm_step"), "'loss', 'norm_step'"),
         (lines("{i},{l},[{g}]", "step,loss,g"), "'loss', 'g'"),
         (lines("{i},{l},{g} units", "step,loss,g"), "'loss', 'g'"),
@@ -155,8 +219,14 @@ def test_no_column_is_chosen_by_elimination(read, content, question):
         ("a.csv.gz", gzip.compress(b"1.5\n" * 99)[:-9], "cannot be unpacked"),
         ("a.parquet", "1.5\n" * 9, "Parquet"),
         ("events.out.tfevents.1.host", "1.5\n" * 9, "no scalar"),
+        (
+            "a.txt",
+            lines("{i} {l} {g} {h}", "step loss gnorm x") + "12  1.5 9.5",
+            "line 14 has 3 of",
+        ),
+        ("a.csv", "step,g\n" + "1,2.5\n" * 60_000 + "2,3,4\n", "line 60002 has 3 cells"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_errors_name_the_file_the_line_and_the_cause(read, name, content, cause):
     with pytest.raises(ValueError, match=f"{name}.*{cause}"):
@@ -310,6 +380,9 @@ def test_a_resumed_run_keeps_the_last_value_of_a_step(read):
         {"epoch": np.repeat([0, 1, 2], 4), "step": [0, 1, 2, 3] * 3},
         {"global_step": STEPS, "step": [0, 1, 2, 3] * 3},
         {"batch": [0, 1, 2, 3] * 3},
+        {"epoch_idx": np.repeat([0, 1, 2], 4), "step": [0, 1, 2, 3] * 3},
+        {"_step": STEPS, "trainer/global_step": np.repeat(range(6), 2)},
+        {"step": np.repeat(range(6), 2), "micro_step": [0, 1] * 6},
         {"step": np.repeat(range(6), 2), "draw": [0, 1] * 6},
         {"id": [7, 3, 9, 1, 12, 5, 4, 8, 2, 6, 11, 10]},
     ],

@@ -23,6 +23,7 @@ class Source(NamedTuple):
     metric_position: int | None = None
     metric: str = ""
     run: str = ""  # where each run has a column of its own
+    is_only_measurement: bool = False  # and chosen for that, not for its name
 
 
 def choose(table: Table, column: str | None) -> list[Source]:
@@ -42,7 +43,7 @@ def choose(table: Table, column: str | None) -> list[Source]:
         return [Source(j, run=runs[j]) for j in found]
     if column is not None or found:
         return [Source(by_name(table.names, column, "column"))]
-    return [Source(_only_measurement(table))]
+    return [_only_measurement(table)]
 
 
 def by_name(choices: list[str], wanted: str | None, what: str) -> int:
@@ -86,30 +87,41 @@ def _matches(choices: list[str], wanted: str) -> list[int]:
 
 def _in_long_table(table: Table, column: str | None) -> Source | None:
     """The rows of one metric, if the table has a row for each metric and step."""
-    roles = [names.role(name) for name in table.names]
-    value = next((j for j, role in enumerate(roles) if names.VALUE.fullmatch(role)), None)
-    if value is None:
+    named = [j for j, name in enumerate(table.names) if names.VALUE.fullmatch(names.role(name))]
+    values = named[:1] or _measurements(table)
+    if len(values) != 1:
         return None
+    (value,) = values
+    key = _metric_column(table, value)
+    if key is None:
+        return None
+    metrics = _labels(table, key)
+    if column is None and len(metrics) == 1:
+        _refuse_other_quantity(metrics[0])
+    if column is not None and not _matches(metrics, column):
+        wanted = _matches(table.names, column)
+        if wanted and wanted != [value]:
+            return None
+        column = None if wanted else column
+    return Source(value, key, metrics[by_name(metrics, column, "metric")])
+
+
+def _metric_column(table: Table, value: int) -> int | None:
+    """The column that says what each row of the column of values holds."""
+    roles = [names.role(name) for name in table.names]
     others = [j for j in range(len(roles)) if j != value]
     others.sort(key=lambda j: roles[j] == "name")  # beside a metric, that is the run's name
-    previews = _previews(table, others)
-    texts = (j for j in others if previews[j] and not any(map(is_number, previews[j])))
-    for key in texts:
-        is_named_so = names.METRIC.fullmatch(roles[key]) is not None
-        names_each_row = 1 < len(previews[key]) == len(set(previews[key]))
-        if names_each_row and roles[key] not in ("metric", "tag"):
+    for key, cells in _previews(table, others).items():
+        if not cells or any(map(is_number, cells)):
             continue
-        choices = _labels(table, key)
-        if is_named_so or names.gradient_norms(choices):
-            break
-    else:
-        return None
-    if column is not None and not _matches(choices, column):
-        named = _matches(table.names, column)
-        if named and named != [value]:
-            return None
-        column = None if named else column
-    return Source(value, key, choices[by_name(choices, column, "metric")])
+        if 1 < len(cells) == len(set(cells)) and roles[key] not in ("metric", "tag"):
+            continue  # each row has a name of its own
+        if names.VALUE.fullmatch(roles[value]):
+            if names.METRIC.fullmatch(roles[key]) or names.gradient_norms(_labels(table, key)):
+                return key
+        elif not names.RUN.fullmatch(roles[key]) and any(map(names.is_metric, set(cells))):
+            return key
+    return None
 
 
 def _labels(table: Table, position: int) -> list[str]:
@@ -118,14 +130,18 @@ def _labels(table: Table, position: int) -> list[str]:
     return list(dict.fromkeys(cell.strip() for cells in distinct for cell in cells if cell.strip()))
 
 
-def _only_measurement(table: Table) -> int:
-    """The one column, if each of the others is shown to hold no measurements."""
-    if len(table.names) == 1:
-        return 0
+def _measurements(table: Table) -> list[int]:
+    """The columns that are not shown to hold labels, counters or clocks."""
     bands = ("__min", "__max")  # which W&B writes beside each line of a chart
     found = [j for j, name in enumerate(table.names) if not name.lower().endswith(bands)]
     previews = _previews(table, found)
-    found = [j for j in found if _may_be_measured(table.names[j], previews[j])]
+    return [j for j in found if _may_be_measured(table.names[j], previews[j])]
+
+
+def _only_measurement(table: Table) -> Source:
+    if len(table.names) == 1:
+        return Source(0)
+    found = _measurements(table)
     if not found:
         raise ValueError(
             "its only numbers are steps, times or indices. To use one, give --column: "
@@ -133,8 +149,16 @@ def _only_measurement(table: Table) -> int:
         )
     if len(found) > 1:
         choices = listed([table.names[j] for j in found])
-        raise ValueError(f"choose a column with --column: {choices}")
-    return found[0]
+        raise ValueError(f"no gradient norm is found. Choose a column with --column: {choices}")
+    _refuse_other_quantity(table.names[found[0]])
+    return Source(found[0], is_only_measurement=True)
+
+
+def _refuse_other_quantity(name: str) -> None:
+    if names.is_other_quantity(name):
+        raise ValueError(
+            f"no gradient norm is found, only {name!r}. To analyse that, give --column {name!r}"
+        )
 
 
 def _previews(table: Table, positions: list[int]) -> dict[int, list[str]]:
@@ -142,7 +166,7 @@ def _previews(table: Table, positions: list[int]) -> dict[int, list[str]]:
     previews: dict[int, list[str]] = {position: [] for position in positions}
     # Columns of unequal lengths cannot be read together.
     groups = [positions] if table.is_aligned else [[position] for position in positions]
-    for group in groups:
+    for group in filter(None, groups):
         for batch in table.read(group):
             for position, cells in zip(group, batch.columns, strict=True):
                 if room := _LOOKED_AT - len(previews[position]):

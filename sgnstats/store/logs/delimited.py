@@ -42,6 +42,8 @@ def read_rows(path: Path, layout: Layout, positions: list[int]) -> Iterator[Batc
         numbers, lines = _data_lines(first, chunk, layout)
         if not len(lines):
             continue
+        if layout.separator == " " and "  " in chunk:
+            _refuse_gaps(numbers, lines, layout.width)
         if layout.separator is None:
             columns = [pc.utf8_trim(pc.utf8_trim_whitespace(lines), '"')] * len(positions)
         else:
@@ -80,6 +82,16 @@ def _unpadded_lines(chunk: str, separator: str | None) -> pa.Array:
     if separator and '"' in chunk and ' "' in chunk:
         return pc.replace_substring_regex(lines, f'(^|[{separator}]) +"', r'\1"')
     return lines
+
+
+def _refuse_gaps(numbers: np.ndarray, lines: pa.Array, width: int) -> None:
+    """Between spaces, a blank cell would move the cells after it into other columns."""
+    n_cells = np.asarray(pc.count_substring(lines, " ")) + 1
+    for row in np.flatnonzero((n_cells > 1) & (n_cells < width)):
+        raise ValueError(
+            f"line {numbers[row]} has {n_cells[row]} of the {width} cells, and spaces do not show "
+            "which are blank. Write NA in blank cells"
+        )
 
 
 def _split(

@@ -50,7 +50,9 @@ def flatten(record: Any, prefix: str = "") -> dict[str, Any]:
         if not isinstance(value, dict):
             flat[prefix + key] = value
         elif len(value) > 1 and all(map(str.isdecimal, value)):  # a column as pandas writes it
-            flat[prefix + key] = list(value.values())
+            is_sorted_as_text = list(value) == sorted(value)  # "10" before "2"
+            rows = sorted(value, key=int) if is_sorted_as_text else value
+            flat[prefix + key] = [value[row] for row in rows]
         else:
             flat |= flatten(value, f"{prefix}{key}/")
     return flat

@@ -12,6 +12,7 @@ from sgnstats.store.logs.cells import unwrap
 
 _UNNAMED = "unnamed number"
 _PROGRESS_BAR = re.compile(r"\d \[[\d:]+<[^,\]]*,[^,\]]*,(?P<postfix>.*)\]")
+_FAIRSEQ_EPOCH = re.compile(r'\| train \| (epoch \d+ \||\{"epoch")')
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _NUMBER = r"[-+−]?(?:(?:\d(?:[\d.,]*\d)?(?:\.(?=e))?|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
 _FIELD = re.compile(
@@ -73,8 +74,13 @@ def _records(path: Path) -> Iterator[Records]:
                     continue  # tqdm has drawn the same values again
                 last_postfix = bar["postfix"]
             if fields := _fields(line):
-                records[number] = fields
+                records[number] = _of_epoch(fields) if _FAIRSEQ_EPOCH.search(line) else fields
         yield list(records), list(records.values())
+
+
+def _of_epoch(fields: dict[str, str]) -> dict[str, str]:
+    """fairseq prints an epoch's mean norm under the name of a step's norm."""
+    return {name.replace("gnorm", "gnorm_epoch"): value for name, value in fields.items()}
 
 
 def _plain(line: str) -> str:

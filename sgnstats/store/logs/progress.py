@@ -11,6 +11,7 @@ from sgnstats.store.logs.choice import is_whole
 class Progress(NamedTuple):
     position: np.ndarray
     counts_steps: bool  # and not epochs, of which each has many rows
+    is_one_sequence: bool = False  # another counter rises at every row
 
 
 def find_progress(counters: dict[str, np.ndarray]) -> Progress | None:
@@ -33,7 +34,9 @@ def find_progress(counters: dict[str, np.ndarray]) -> Progress | None:
     if epochs is not None and np.any(np.diff(steps) * np.diff(epochs) < 0):
         # The steps start again in each epoch.
         steps = np.unique(epochs, return_inverse=True)[1] * (np.ptp(steps) + 1) + steps
-    return Progress(steps, counts_steps)
+    own_counts = (counter for role, counter in counters.items() if names.STEP.fullmatch(role))
+    is_one_sequence = any(np.all(counter[1:] > counter[:-1]) for counter in own_counts)
+    return Progress(steps, counts_steps, is_one_sequence)
 
 
 def find_steps(counters: dict[str, np.ndarray]) -> np.ndarray | None:

@@ -53,7 +53,7 @@ def order_runs(
     runs = []
     for steps, part in zip(np.split(position, starts), np.split(values, starts), strict=True):
         if progress.counts_steps:
-            found, note = _settle_repeats(steps, part)
+            found, note = _settle_repeats(steps, part, progress.is_one_sequence)
         else:
             found = [part]
             note = "The counter goes back, as after a resume. All rows are kept, in their order."
@@ -81,7 +81,9 @@ def _restarts(position: np.ndarray) -> list[int]:
     return starts
 
 
-def _settle_repeats(steps: np.ndarray, values: np.ndarray) -> tuple[list[np.ndarray], str]:
+def _settle_repeats(
+    steps: np.ndarray, values: np.ndarray, is_one_sequence: bool
+) -> tuple[list[np.ndarray], str]:
     """One run in step order, or the runs that take turns in these rows, and a note."""
     if np.all(steps[1:] > steps[:-1]):
         return [values], ""
@@ -102,7 +104,7 @@ def _settle_repeats(steps: np.ndarray, values: np.ndarray) -> tuple[list[np.ndar
         )
     _, firsts, counts = np.unique(steps, return_index=True, return_counts=True)
     start_together = np.all(counts[1:] <= counts[:-1])
-    if start_together and counts[0] <= min(_MOST_INTERLEAVED, len(counts)):
+    if start_together and not is_one_sequence and counts[0] <= min(_MOST_INTERLEAVED, len(counts)):
         runs = [values[firsts[counts > turn] + turn] for turn in range(counts[0])]
         return (
             runs,

@@ -18,6 +18,7 @@ from sgnstats.store.logs.runs import label_rows, order_runs
 
 Runs = dict[str, np.ndarray]
 NO_NAMED_RUN = "it holds one run, which has no name. Leave out --run"
+_MOST_SUMMARIES = 10  # rows below a table
 
 
 class _Rows(NamedTuple):
@@ -36,7 +37,10 @@ def read_log(
     sources = choose(table, column)
     used = listed([source.metric or table.names[source.position] for source in sources])
     what = "metric" if sources[0].metric else "column" if len(sources) == 1 else "columns"
-    notes = [f"The values are those of {what} {used}.", *table.notes]
+    notes = [] if table.names == ["1"] else [f"The values are those of {what} {used}."]
+    notes += table.notes
+    if sources[0].is_only_measurement:
+        notes.append("No column is named as a gradient norm. This is the file's only measurement.")
     if table.is_printed and column is None:
         others = [name for j, name in enumerate(table.names) if j != sources[0].position]
         if norms := [name for name in others if names.gradient_norms([name])]:
@@ -78,16 +82,35 @@ def _read_runs(table: Table, source: Source, decimal: str | None) -> tuple[Runs,
     for name, selected in groups.items():
         values = rows.values[selected]
         own = {role: counter[selected] for role, counter in counters.items()}
-        steps = find_steps(own) if table.is_printed else None
         # Settings, warnings and summaries have no step. An overflow is kept even so.
-        if steps is not None and (stray := np.isnan(steps) & np.isfinite(values)).any():
+        if (stray := _lacks_its_step(own, table.is_printed) & np.isfinite(values)).any():
             values = values[~stray]
             own = {role: counter[~stray] for role, counter in own.items()}
             notes.append(f"Lines that give a value without a step are skipped: {stray.sum()}.")
         found, found_notes = order_runs(source.run + name, values, find_progress(own))
         runs |= found
         notes += found_notes
+    if any(map(_echoes, runs.values())):
+        notes.append(
+            "Many values equal the one before, as when several processes log the same step. "
+            "All of them are kept."
+        )
     return runs, notes
+
+
+def _lacks_its_step(counters: dict[str, np.ndarray], is_printed: bool) -> np.ndarray | bool:
+    """In a table, a blank step may stand for the one above, but for a few at the very bottom."""
+    steps = find_steps(counters)
+    if steps is None:
+        return False
+    is_blank = np.isnan(steps)
+    from_first_blank = is_blank[np.argmax(is_blank) :]
+    are_summaries = len(from_first_blank) <= _MOST_SUMMARIES and from_first_blank.all()
+    return is_blank if is_printed or are_summaries else False
+
+
+def _echoes(values: np.ndarray) -> bool:
+    return bool(np.sum(values[1:] == values[:-1]) > max(10, len(values) / 3))
 
 
 def _batches(table: Table, source: Source, others: list[int]) -> Iterator[Batch]:
