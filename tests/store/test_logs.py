@@ -225,8 +225,13 @@ def test_no_column_is_chosen_by_elimination(read, content, question):
             "line 14 has 3 of",
         ),
         ("a.csv", "step,g\n" + "1,2.5\n" * 60_000 + "2,3,4\n", "line 60002 has 3 cells"),
+        (
+            "a.csv",
+            lines("{i},0,{g},{l}", "step,lr,gnorm,l") + "step,lr,l,gnorm",
+            "line 14 holds 'l'",
+        ),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_errors_name_the_file_the_line_and_the_cause(read, name, content, cause):
     with pytest.raises(ValueError, match=f"{name}.*{cause}"):

@@ -59,18 +59,21 @@ def _data_lines(first: int, chunk: str, layout: Layout) -> tuple[np.ndarray, pa.
     end_of_cell = f"{_PADDING}({separator}|$)"
     filler = f"^[{text.FILLER}]*$"
     comment = f"^{_PADDING}#( |{end_of_cell})"
-    cells = [_PADDING + re.escape(cell) + _PADDING for cell in layout.header]
-    header = f"^{separator.join(cells)}$"
-    summary = f"^{_PADDING}{_SUMMARY}{end_of_cell}"
-    is_data = ~matches(lines, f"{filler}|{comment}|{header}|{summary}")
+    first_names = (_PADDING + re.escape(name) + end_of_cell for name in layout.header[:2])
+    header_or_summary = f"^{_PADDING}{_SUMMARY}{end_of_cell}"
+    if layout.header:
+        header_or_summary += "|^" + "".join(first_names)
     is_below_header = numbers > layout.header_line
-    others = np.flatnonzero(~is_data & is_below_header)
-    other_lines = lines.take(others)
-    for row in others[matches(other_lines, summary) & ~matches(other_lines, header)]:
-        label = split_line(lines[row].as_py(), layout.separator)[0]
-        raise ValueError(f"line {numbers[row]} is a summary ({label!r}), not a value. Delete it")
-    kept = is_data & is_below_header
-    return numbers[kept], lines.filter(kept)
+    is_data = is_below_header & ~matches(lines, f"{filler}|{comment}|{header_or_summary}")
+    others = np.flatnonzero(is_below_header & ~is_data)
+    for row in others[matches(lines.take(others), header_or_summary)]:
+        cells = split_line(lines[row].as_py(), layout.separator)
+        is_data[row] = cells != layout.header
+        if is_data[row] and re.fullmatch(_SUMMARY, cells[0]):
+            raise ValueError(
+                f"line {numbers[row]} is a summary ({cells[0]!r}), not a value. Delete it"
+            )
+    return numbers[is_data], lines.filter(is_data)
 
 
 def _unpadded_lines(chunk: str, separator: str | None) -> pa.Array:
