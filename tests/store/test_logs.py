@@ -230,8 +230,9 @@ def test_no_column_is_chosen_by_elimination(read, content, question):
             lines("{i},0,{g},{l}", "step,lr,gnorm,l") + "step,lr,l,gnorm",
             "line 14 holds 'l'",
         ),
+        ("a.csv", 'run,step,g\n"a\nb",0,1.5\n' + "a,1,2.5\n" * 9, "line 2 has a quote"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_errors_name_the_file_the_line_and_the_cause(read, name, content, cause):
     with pytest.raises(ValueError, match=f"{name}.*{cause}"):

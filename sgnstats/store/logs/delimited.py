@@ -64,6 +64,9 @@ def _data_lines(first: int, chunk: str, layout: Layout) -> tuple[np.ndarray, pa.
     if layout.header:
         header_or_summary += "|^" + "".join(first_names)
     is_below_header = numbers > layout.header_line
+    if layout.separator and first <= layout.header_line:  # half of a row may pass for a header
+        n_titles = layout.header_line - first + 1
+        _refuse_open_quotes(numbers[:n_titles], lines[:n_titles], layout.separator)
     is_data = is_below_header & ~matches(lines, f"{filler}|{comment}|{header_or_summary}")
     others = np.flatnonzero(is_below_header & ~is_data)
     for row in others[matches(lines.take(others), header_or_summary)]:
@@ -90,7 +93,9 @@ def _unpadded_lines(chunk: str, separator: str | None) -> pa.Array:
 def _refuse_gaps(numbers: np.ndarray, lines: pa.Array, width: int) -> None:
     """Between spaces, a blank cell would move the cells after it into other columns."""
     n_cells = np.asarray(pc.count_substring(lines, " ")) + 1
-    for row in np.flatnonzero((n_cells > 1) & (n_cells < width)):
+    has_gap = (n_cells > 1) & (n_cells < width)
+    if has_gap.any():
+        row = np.argmax(has_gap)
         raise ValueError(
             f"line {numbers[row]} has {n_cells[row]} of the {width} cells, and spaces do not show "
             "which are blank. Write NA in blank cells"
@@ -119,18 +124,19 @@ def _split(
     )
     if len(table) == len(lines):
         return [column.combine_chunks() for column in table.columns]
-    for row in np.flatnonzero(_has_open_quote(lines, separator)):
-        raise ValueError(f"line {numbers[row]} has a quote that is not closed on that line")
+    _refuse_open_quotes(numbers, lines, separator)
     is_ragged = np.isin(np.arange(len(lines)) + 1, [row.number for row in ragged])
     fitted = [_fitted(row, numbers[row.number - 1], separator) for row in ragged]
     lines = pc.replace_with_mask(lines, is_ragged, pa.array(fitted))
     return _split(numbers, lines, separator, width, positions)
 
 
-def _has_open_quote(lines: pa.Array, separator: str) -> np.ndarray:
+def _refuse_open_quotes(numbers: np.ndarray, lines: pa.Array, separator: str) -> None:
     opened = '"([^"]|"")*'
     bare_text = f'([^"{separator}][^{separator}]*)?'
-    return matches(lines, f'^(({opened}")?{bare_text}[{separator}])*{opened}$')
+    is_open = matches(lines, f'^(({opened}")?{bare_text}[{separator}])*{opened}$')
+    if is_open.any():
+        raise ValueError(f"line {numbers[is_open][0]} has a quote that is not closed on that line")
 
 
 def _fitted(row: pa.csv.InvalidRow, number: int, separator: str) -> str:
