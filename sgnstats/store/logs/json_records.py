@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sgnstats.store import text
-from sgnstats.store.table import Table, from_columns, from_records
+from sgnstats.store.logs import text
+from sgnstats.store.logs.batches import Records, Table, from_columns, from_records
 
 _SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _UNIX_TIME = 1e9
@@ -50,7 +50,9 @@ def flatten(record: Any, prefix: str = "") -> dict[str, Any]:
         if not isinstance(value, dict):
             flat[prefix + key] = value
         elif len(value) > 1 and all(map(str.isdecimal, value)):  # a column as pandas writes it
-            flat[prefix + key] = list(value.values())
+            is_sorted_as_text = list(value) == sorted(value)  # "10" before "2"
+            rows = sorted(value, key=int) if is_sorted_as_text else value
+            flat[prefix + key] = [value[row] for row in rows]
         else:
             flat |= flatten(value, f"{prefix}{key}/")
     return flat
@@ -72,16 +74,25 @@ def _is_whole(line: str) -> bool:
     return True
 
 
-def _records_by_line(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in text.lines(path):
-        yield number, flatten(_parse(line, number))
+def _records_by_line(path: Path) -> Iterator[Records]:
+    for first, chunk in text.chunks(path):
+        lines = dict(text.numbered_lines(first, chunk))
+        try:
+            records = json.loads(f"[{','.join(lines.values())}]")
+        except ValueError:
+            records = []
+        if len(records) != len(lines):  # some line is at fault, and this names it
+            records = [_parse(line, number) for number, line in lines.items()]
+        is_flat = chunk.count("{") == len(records) and set(map(type, records)) == {dict}
+        yield list(lines), records if is_flat else list(map(flatten, records))
 
 
 def _from_list(items: list[Any]) -> Table:
     if items and all(map(_is_tensorboard_point, items)):
         columns = zip(*items, strict=True)
         return from_columns(dict(zip(("Wall time", "Step", "Value"), columns, strict=True)))
-    return from_records(lambda: enumerate(map(flatten, items), 1), "item")
+    records = list(map(flatten, items))
+    return from_records(lambda: [(range(1, len(records) + 1), records)], "item")
 
 
 def _is_tensorboard_point(item: Any) -> bool:

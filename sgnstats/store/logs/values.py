@@ -2,20 +2,23 @@
 
 from array import array
 from collections.abc import Iterator
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from sgnstats.store import names
-from sgnstats.store.cells import decimal_mark, to_numbers
-from sgnstats.store.columns import Source, by_name, choose, listed
-from sgnstats.store.progress import carried_down, find_progress, find_steps
-from sgnstats.store.runs import label_rows, order_runs
-from sgnstats.store.table import Batch, Table
+from sgnstats.store.logs import names
+from sgnstats.store.logs.batches import Batch, Table
+from sgnstats.store.logs.cells import decimal_mark, to_numbers
+from sgnstats.store.logs.choice import Source, by_name, choose, listed
+from sgnstats.store.logs.progress import carried_down, find_progress, find_steps
+from sgnstats.store.logs.runs import label_rows, order_runs
 
 Runs = dict[str, np.ndarray]
 NO_NAMED_RUN = "it holds one run, which has no name. Leave out --run"
+_MOST_SUMMARIES = 10  # rows below a table
 
 
 class _Rows(NamedTuple):
@@ -34,7 +37,10 @@ def read_log(
     sources = choose(table, column)
     used = listed([source.metric or table.names[source.position] for source in sources])
     what = "metric" if sources[0].metric else "column" if len(sources) == 1 else "columns"
-    notes = [f"The values are those of {what} {used}.", *table.notes]
+    notes = [] if table.names == ["1"] else [f"The values are those of {what} {used}."]
+    notes += table.notes
+    if sources[0].is_only_measurement:
+        notes.append("No column is named as a gradient norm. This is the file's only measurement.")
     if table.is_printed and column is None:
         others = [name for j, name in enumerate(table.names) if j != sources[0].position]
         if norms := [name for name in others if names.gradient_norms([name])]:
@@ -76,16 +82,35 @@ def _read_runs(table: Table, source: Source, decimal: str | None) -> tuple[Runs,
     for name, selected in groups.items():
         values = rows.values[selected]
         own = {role: counter[selected] for role, counter in counters.items()}
-        steps = find_steps(own) if table.is_printed else None
         # Settings, warnings and summaries have no step. An overflow is kept even so.
-        if steps is not None and (stray := np.isnan(steps) & np.isfinite(values)).any():
+        if (stray := _lacks_its_step(own, table.is_printed) & np.isfinite(values)).any():
             values = values[~stray]
             own = {role: counter[~stray] for role, counter in own.items()}
             notes.append(f"Lines that give a value without a step are skipped: {stray.sum()}.")
         found, found_notes = order_runs(source.run + name, values, find_progress(own))
         runs |= found
         notes += found_notes
+    if any(map(_echoes, runs.values())):
+        notes.append(
+            "Many values equal the one before, as when several processes log the same step. "
+            "All of them are kept."
+        )
     return runs, notes
+
+
+def _lacks_its_step(counters: dict[str, np.ndarray], is_printed: bool) -> np.ndarray | bool:
+    """In a table, a blank step may stand for the one above, but for a few at the very bottom."""
+    steps = find_steps(counters)
+    if steps is None:
+        return False
+    is_blank = np.isnan(steps)
+    from_first_blank = is_blank[np.argmax(is_blank) :]
+    are_summaries = len(from_first_blank) <= _MOST_SUMMARIES and from_first_blank.all()
+    return is_blank if is_printed or are_summaries else False
+
+
+def _echoes(values: np.ndarray) -> bool:
+    return bool(np.sum(values[1:] == values[:-1]) > max(10, len(values) / 3))
 
 
 def _batches(table: Table, source: Source, others: list[int]) -> Iterator[Batch]:
@@ -93,11 +118,9 @@ def _batches(table: Table, source: Source, others: list[int]) -> Iterator[Batch]
     if source.metric_position is None:
         yield from table.read([source.position, *others])
         return
-    for places, (*columns, metrics) in table.read(
-        [source.position, *others, source.metric_position]
-    ):
-        kept = [metric.strip() == source.metric for metric in metrics]
-        yield Batch(list(compress(places, kept)), [list(compress(c, kept)) for c in columns])
+    for places, columns in table.read([source.position, *others, source.metric_position]):
+        metrics = pc.utf8_trim_whitespace(columns.pop())
+        yield Batch(places, columns).where(np.asarray(pc.equal(metrics, source.metric)))
 
 
 def _companions(table: Table, source: Source) -> tuple[list[int], list[int]]:
@@ -119,7 +142,7 @@ def _companions(table: Table, source: Source) -> tuple[list[int], list[int]]:
 
 
 def _read_rows(table: Table, source: Source, decimal: str | None) -> _Rows:
-    cells = (cell for batch in _batches(table, source, []) for cell in batch.columns[0])
+    cells = (batch.columns[0] for batch in _batches(table, source, []))
     mark = decimal or decimal_mark(cells, table.has_semicolons)
     counters, labels = _companions(table, source)
     values = array("d")
@@ -129,9 +152,9 @@ def _read_rows(table: Table, source: Source, decimal: str | None) -> _Rows:
     texts: dict[int, dict[str, int]] = {position: {"": 0} for position in labels}
     for places, (column, *others) in _batches(table, source, counters + labels):
         numbers = to_numbers(column, mark)
-        if numbers.unreadable:
-            row = numbers.unreadable[0]
-            cell = column[row].strip()[:40]
+        if numbers.unreadable.any():
+            row = np.argmax(numbers.unreadable)
+            cell = column[row].as_py().strip()[:40]
             raise ValueError(f"{table.place} {places[row]} holds {cell!r}, which is not a number")
         values.frombytes(numbers.values.tobytes())
         absent.frombytes(numbers.absent.tobytes())
@@ -139,8 +162,7 @@ def _read_rows(table: Table, source: Source, decimal: str | None) -> _Rows:
             if position in counts:
                 counts[position].frombytes(_counts(other, mark).tobytes())
             else:
-                known = texts[position]
-                codes[position].extend(known.setdefault(cell.strip(), len(known)) for cell in other)
+                codes[position].frombytes(_codes(other, texts[position]).tobytes())
     is_absent = np.frombuffer(absent, bool)
     filled = ~is_absent if is_absent.any() else slice(None)
     rows = _Rows(np.asarray(values)[filled], {}, [], int(is_absent.sum()))
@@ -158,12 +180,17 @@ def _read_rows(table: Table, source: Source, decimal: str | None) -> _Rows:
     return rows
 
 
-def _counts(cells: list[str], mark: str) -> np.ndarray:
+def _codes(labels: pa.Array, known: dict[str, int]) -> np.ndarray:
+    """The code of each label. New labels are added to ``known``."""
+    encoded = pc.utf8_trim_whitespace(labels).dictionary_encode()
+    codes = [known.setdefault(label, len(known)) for label in encoded.dictionary.to_pylist()]
+    return np.array(codes, np.intc)[np.asarray(encoded.indices)]
+
+
+def _counts(cells: pa.Array, mark: str) -> np.ndarray:
     """Numbers, or ISO dates as numbers. Any other cell gives NaN."""
     numbers = to_numbers(cells, mark)
-    if len(numbers.unreadable) < max(len(cells), 1):
+    if not len(cells) or not numbers.unreadable.all():
         return np.where(np.isinf(numbers.values), np.nan, numbers.values)
-    import pandas as pd
-
-    dates = pd.to_datetime(cells, format="ISO8601", errors="coerce", utc=True)
+    dates = pd.to_datetime(cells.to_pylist(), format="ISO8601", errors="coerce", utc=True)
     return np.asarray((dates - pd.Timestamp(0, tz="UTC")).total_seconds())
