@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import sgnstats as sgn
 from sgnstats.store.schema import noise_dataset, stack_steps
@@ -65,3 +66,8 @@ def test_statistics_and_plots_never_import_torch():
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_table_with_a_step_column_is_not_taken_for_vectors(rng):
+    with pytest.raises(ValueError, match="Column 1 counts steps"):
+        sgn.analyze(np.column_stack([np.arange(500), rng.pareto(1, 500)]))

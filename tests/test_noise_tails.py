@@ -144,7 +144,7 @@ def test_a_classifier_on_heavy_inputs_is_heavy_given_enough_examples(rng, n, wor
 def test_batch_norm_is_judged_behind_its_mixing(rng):
     noise = capture("t(1.3)", 2000, "BatchNorm", rng, batch_size=16, examples=2000)
     analysis = analyze(noise)
-    assert analysis.tail_part == "last layer"
+    assert analysis.tail_part == "layer"
     assert analysis.layers["alpha"].iloc[-1] == analysis.tail.alpha
     assert "loss" not in noise.attrs
     assert "example_mixing" not in capture("t(1.3)", 200, "dropout", rng).attrs
@@ -154,3 +154,17 @@ def test_estimates_keep_the_labels_of_their_input(rng):
     norms = capture("t(3)", 500, "plain", rng)["example_layer_norm"]
     alpha = sgn.tail_index(norms.T, rng=0).alpha
     assert alpha.sel(layer="3") == sgn.tail_index(norms.sel(layer="3").values, rng=0).alpha
+
+
+def test_a_small_heavy_layer_makes_the_whole_heavy(rng):
+    gradients = np.column_stack([rng.normal(size=(3000, 20)), rng.standard_t(1.3, 3000) / 1000])
+    analysis = analyze(of_gradients(gradients, 20, 1))
+    assert (analysis.verdict, analysis.tail_part) == ("heavy", "layer")
+    assert analysis.layers["verdict"].tolist() == ["not-heavy", "heavy"]
+    assert analysis.layers["alpha"].iloc[1] == analysis.tail.alpha
+
+
+def test_the_examples_need_no_draws(rng):
+    analysis = analyze(capture("Gaussian", 500, "plain", rng, n_draws=2))
+    assert analysis.verdict == "not-heavy"
+    assert "2 draws are too few for fits" in repr(analysis)

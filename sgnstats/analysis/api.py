@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from sgnstats._checks import Rng, as_seed
@@ -13,7 +14,7 @@ from sgnstats.analysis.result import Analysis
 from sgnstats.analysis.rows import TABLE_COLUMNS
 from sgnstats.analysis.sample import Analyst, dead_stage
 from sgnstats.stats import labelled
-from sgnstats.stats.samples import UnusableSample, as_array
+from sgnstats.stats.samples import MIN_VALUES, UnusableSample, as_array
 
 
 def analyze(
@@ -66,7 +67,15 @@ def _of_array(x: Any, analyst: Analyst) -> Analysis:
         raise ValueError(
             f"Expected a sample, or noise vectors as (draw, coordinate); got shape {array.shape}."
         )
-    return analyst.of_vectors(array) if array.ndim == 2 else analyst.of_log(array.ravel())
+    if array.ndim < 2:
+        return analyst.of_log(array.ravel())
+    is_counter = (np.diff(array, axis=0) > 0).all(0) & (array == array.round()).all(0)
+    if len(array) >= MIN_VALUES and is_counter.any():
+        raise ValueError(
+            f"Column {is_counter.argmax() + 1} counts steps, so these are no noise vectors. Pass "
+            "the column of the norms alone."
+        )
+    return analyst.of_vectors(array)
 
 
 def _of_runs(runs: Mapping[Any, Any], analyst: Analyst) -> Analysis:
@@ -113,8 +122,8 @@ def _of_dataset(noise: Any, analyst: Analyst) -> Analysis:
 
 def _joined(stages: dict[Any, Analysis], dims: list[str], missing: list[str]) -> Analysis:
     """The last stage that has noise, with all the stages and their table."""
-    live = [stage for stage in stages.values() if not stage.fits.empty]
-    dead = [stage.reason for stage in stages.values() if stage.fits.empty]
+    live = [stage for stage in stages.values() if stage.tail_sample]
+    dead = [stage.reason for stage in stages.values() if not stage.tail_sample]
     if not live:
         raise UnusableSample(" ".join([dead[0], *missing]))
     last = replace(live[-1], notes=(*missing, *gaps.shortened(dead), *live[-1].notes))

@@ -31,7 +31,7 @@ class Analysis:
     reason: str
     tail: TailIndex | None = None
     tail_sample: str = ""  # what the tail was judged on: "examples", "draws", "vectors" or "values"
-    tail_part: str = ""  # "direction" or "last layer", if not their whole norms
+    tail_part: str = ""  # "direction" or "layer", if not their whole norms
     tail_values: np.ndarray = field(default_factory=lambda: np.empty(0))  # less any offset
     gaussian_ratio: float = np.nan  # spread of the squared norms; 1 for Gaussian noise
     n_half: int | None = None  # the fewest examples that make half of the noise
@@ -70,9 +70,10 @@ class Analysis:
         lines = [f"Values fitted: {self.n:,}"]
         if self.tail is not None:
             t = self.tail
+            part = self.tail_part and f", in one {self.tail_part}"
             lines.append(
                 f"Tail index (Hill, the {t.n_tail:,} largest of {len(self.tail_values):,} "
-                f"{self.tail_sample}): {t.alpha:.3g}, 95% interval {t.ci[0]:.3g} to {t.ci[1]:.3g}"
+                f"{self.tail_sample}{part}): {t.alpha:.3g}, 95% interval {t.ci[0]:.3g} to {t.ci[1]:.3g}"
             )
         if np.isfinite(self.gaussian_ratio):
             lines.append(

@@ -12,7 +12,7 @@ from sgnstats.analysis.rows import TAIL_COLUMNS, summary_row
 from sgnstats.stats import labelled
 from sgnstats.stats.fits.fitting import compare_fits, is_signed
 from sgnstats.stats.gaussian.baseline import gaussian_baseline, normality_test
-from sgnstats.stats.samples import UnusableSample, as_sample
+from sgnstats.stats.samples import MIN_VALUES, UnusableSample, as_sample
 from sgnstats.stats.stable.index import stable_index
 from sgnstats.stats.tails.logs import judge_log, judge_logged_vectors
 from sgnstats.stats.tails.noise import NoiseTail, noise_tail, of_layer
@@ -33,8 +33,7 @@ class Analyst:
     def of_log(self, logged: np.ndarray) -> Analysis:
         as_sample(logged[np.isfinite(logged)])
         verdict, trend = judge_log(logged, self.seed)
-        overflows = logged[~np.isfinite(logged)]
-        values = logged if trend is None else np.append(trend.ratios, overflows)
+        values = logged if trend is None else trend.ratios
         analysis = self._analysis(values, NoiseTail(verdict=verdict), "values")
         return replace(analysis, trend=trend)
 
@@ -73,6 +72,9 @@ class Analyst:
         if n_overflows and tail.verdict.word == "not-heavy":
             reason = f"{n_overflows} draws are not finite, so the top of the tail is unknown."
             tail = replace(tail, verdict=replace(tail.verdict, word="inconclusive", reason=reason))
+        if len(norms) < MIN_VALUES and name == "examples" and not n_overflows:
+            note = f"{len(norms)} draws are too few for fits; they take {MIN_VALUES}."
+            return replace(_without_fits(norms, tail, name), notes=(*tail.verdict.notes, note))
         return self._analysis(norms, tail, name, stage.isel(draw=np.isfinite(norms)))
 
     def layer_rows(self, stage: Any) -> dict[str, dict[str, Any]]:
@@ -127,20 +129,28 @@ class Analyst:
             gaussian = attempt(gaussian_baseline, vectors, n_resamples=self.n_resamples)
         stable = attempt(stable_index, _signed(vectors, finite))
         normality = attempt(normality_test, vectors if has_directions else None)
-        return Analysis(
-            **_tail_fields(tail),
-            tail_sample=tail_sample,
-            tail_part=tail.verdict.part,
-            tail_values=tail.verdict.sizes,
-            n=len(finite),
-            n_nonfinite=n_nonfinite,
-            values=finite,
+        return replace(
+            _without_fits(values, tail, tail_sample),
             fits=fits,
             stable=stable,
             gaussian=gaussian,
             normality=normality,
             notes=tuple(dict.fromkeys(notes)),
         )
+
+
+def _without_fits(values: np.ndarray, tail: NoiseTail, tail_sample: str) -> Analysis:
+    finite = values[np.isfinite(values)]
+    return Analysis(
+        **_tail_fields(tail),
+        tail_sample=tail_sample,
+        tail_part=tail.verdict.part,
+        tail_values=tail.verdict.sizes,
+        n=len(finite),
+        n_nonfinite=len(values) - len(finite),
+        values=finite,
+        fits=pd.DataFrame(index=pd.Index([], name="family"), columns=FIT_COLUMNS),
+    )
 
 
 def _tail_fields(tail: NoiseTail) -> dict[str, Any]:
@@ -168,12 +178,5 @@ def dead_stage(norms: np.ndarray, label: str, error: UnusableSample) -> Analysis
     cause = str(error) if len(finite) else f"None of the {len(norms)} is finite."
     if len(finite) and n_nonfinite:
         cause += f" {n_nonfinite} more are not finite."
-    return Analysis(
-        verdict="inconclusive",
-        reason=f"The norms{label and ' at '}{label} cannot be analysed. {cause}",
-        n=len(finite),
-        n_nonfinite=n_nonfinite,
-        values=finite,
-        fits=pd.DataFrame(index=pd.Index([], name="family"), columns=FIT_COLUMNS),
-        label=label,
-    )
+    verdict = inconclusive(f"The norms{label and ' at '}{label} cannot be analysed. {cause}")
+    return replace(_without_fits(norms, NoiseTail(verdict=verdict), ""), label=label)

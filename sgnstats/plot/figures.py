@@ -16,7 +16,7 @@ from sgnstats.stats.fits.qq import qq_points
 from sgnstats.stats.samples import UnusableSample
 
 _MOST_ROWS = 6
-_PARTS = {"direction": "Leading projection", "last layer": "Example's last-layer norm"}
+_PARTS = {"direction": "Leading projection", "layer": "Example's norm in one layer"}
 _LENGTHS = ("theoretical", "observed", "low", "high")
 
 

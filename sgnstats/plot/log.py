@@ -33,10 +33,10 @@ def trend(analysis: Analysis, *, ax: Axes | None = None) -> Axes:
 
 
 def _draw(found: Trend, ax: Axes) -> None:
-    sizes = abs(found.logged - found.centre)
+    sizes = np.nan_to_num(abs(found.logged - found.centre), posinf=0)
     shown = _thinned(sizes / found.level)
     shown = shown[(sizes[shown] > 0) & found.kept[shown]]
-    left_out = np.flatnonzero(~found.kept)
+    left_out = np.flatnonzero(~found.kept & (sizes > 0))
     ax.plot(shown + 1, sizes[shown], "o", color=style.DATA, ms=1.5, mew=0, label="Logged")
     ax.plot(left_out + 1, sizes[left_out], "x", color="black", ms=3, mew=0.5, label="Left out")
     ax.plot(shown + 1, found.level[shown], label="Level", **style.LINES[0])

@@ -115,6 +115,7 @@ class TailSample:
     name: str  # "examples" or "draws"
     norms: np.ndarray
     layer_norms: np.ndarray | None = None  # (norm, layer)
+    layers: tuple[str, ...] = ()
     projections: Projections | None = None
     is_classifier: bool = False  # the loss is a cross-entropy, whose own gradient is bounded
     is_mixed: bool = False  # BatchNorm has passed a part of each example's gradient to the others
@@ -146,6 +147,7 @@ def tail_sample(stage: Any) -> TailSample:
         name="draws",
         norms=stage["norm"].values[chosen],
         layer_norms=_by_layer(stage, "layer_norm", chosen),
+        layers=_layers(stage),
         notes=(note,) if len(chosen) < n_draws else (),
     )
 
@@ -158,6 +160,10 @@ def _has(stage: Any, name: str) -> bool:
 def _is_classifier(stage: Any) -> bool:
     """Runs of the first release do not name their loss, but hold an accuracy if they classify."""
     return stage.attrs.get("loss") == "cross-entropy" or "train_accuracy" in stage
+
+
+def _layers(stage: Any) -> tuple[str, ...]:
+    return tuple(stage["layer"].values.tolist()) if "layer" in stage.dims else ()
 
 
 def _by_layer(stage: Any, name: str, rows: np.ndarray) -> np.ndarray | None:
@@ -178,6 +184,7 @@ def _examples(stage: Any) -> TailSample:
         name="examples",
         norms=norms.values[measured],
         layer_norms=_by_layer(stage, "example_layer_norm", measured),
+        layers=_layers(stage),
         projections=projections,
         is_classifier=_is_classifier(stage),
         is_mixed=stage.attrs.get("example_mixing") == "BatchNorm",

@@ -117,7 +117,7 @@ def along_axis(estimate: Callable[[np.ndarray], R], x: np.ndarray, axis: int | N
             failures.append(error)
     found = [result for result in results if result is not None]
     if not found:
-        raise UnusableSample(f"Along axis {axis}: {failures[0]}")
+        raise UnusableSample(f"No sample has an answer. The first: {failures[0]}")
 
     def stacked(values: list[Any]) -> Any:
         first = next((value for value in values if value is not None), None)

@@ -20,6 +20,7 @@ _LEVEL = 1e-4  # of each test for a trend
 _SETTLING = 10  # values at the start of a run, whose level cannot be told
 _NARROWEST = 5  # half-width of a window
 _TINY = 1e-300
+_BLOW_UP = 10
 _JUMP_WINDOW = 15
 _JUMP_LASTS = 30
 
@@ -37,6 +38,7 @@ class Trend(Result):
     window: int  # of the values that give the level, away from the ends
     warm_up: int  # the values within which most of the change happens; 0 if it is spread out
     restarts: tuple[int, ...]  # places, from 0, at which the level jumps up and stays
+    surges: tuple[int, ...]  # places from which it shoots up, as no run does at its start
     n_left_out: int
 
     @property
@@ -61,7 +63,7 @@ class Trend(Result):
 
 def neighbour_correlation(x: np.ndarray) -> float:
     """ρ of an AR(1) series about a slow trend, whose successive steps correlate by (ρ - 1) / 2."""
-    x = x[x != 0]
+    x = x[np.isfinite(x) & (x != 0)]
     steps = stats.rankdata(np.diff(np.log(x) if x.min() > 0 else x))
     steps -= steps.mean()
     power = steps @ steps
@@ -69,10 +71,10 @@ def neighbour_correlation(x: np.ndarray) -> float:
 
 
 def find_trend(x: np.ndarray) -> Trend | None:
-    """None if the level is steady. Zeros have no level, and stay zeros."""
-    places = np.flatnonzero(x)
+    """None if the level is steady. Zeros and overflows have no level, and stay as they are."""
+    places = np.flatnonzero(np.isfinite(x) & (x != 0))
     values = x[places]
-    if len(values) < _FEWEST_VALUES or is_sorted(x):
+    if len(values) < _FEWEST_VALUES or is_sorted(values):
         return None
     is_signed = values.min() < 0 < values.max()
     sizes = abs(values - np.median(values)) if is_signed else abs(values)
@@ -96,17 +98,22 @@ def find_trend(x: np.ndarray) -> Trend | None:
     kept[places] = is_kept
     whole_centre = np.zeros(len(x))
     whole_centre[places] = centre
+    first_level = float(np.median(abs(values - centre)[:3]))
+    surges = [place for place in restarts if _is_surge(sizes, place, first_level)]
+    if level[-1] > _BLOW_UP * level[int(0.9 * len(level))]:
+        surges = surges or [int(0.9 * len(level))]
     first_run = level[: restarts[0]] if restarts else level
     return Trend(
         logged=x,
         level=np.interp(np.arange(len(x)), places, level),
         centre=whole_centre,
         kept=kept,
-        first_level=float(np.median(abs(values - centre)[:3])),
+        first_level=first_level,
         last_level=float(level[-1]),
         window=2 * half_width + 1,
         warm_up=_warm_up(first_run),
-        restarts=tuple(int(places[place]) for place in restarts),
+        restarts=tuple(int(places[place]) for place in restarts if place not in surges),
+        surges=tuple(int(places[place]) for place in surges),
         n_left_out=int(np.count_nonzero(~kept)),
     )
 
@@ -196,6 +203,8 @@ def _restarts(logs: np.ndarray) -> list[int]:
     A rolling median follows a step. It misses a jump that decays again, as a new run's start does.
     """
     n = len(logs)
+    if n <= 2 * _JUMP_LASTS:
+        return []
     noise = _noise(logs)
     half = _JUMP_WINDOW // 2
     medians = ndimage.median_filter(logs, _JUMP_WINDOW, mode="nearest")
@@ -213,6 +222,16 @@ def _restarts(logs: np.ndarray) -> list[int]:
         if is_abrupt and (not restarts or place - restarts[-1] >= _JUMP_LASTS):
             restarts.append(place)
     return restarts
+
+
+def _is_surge(sizes: np.ndarray, place: int, first_level: float) -> bool:
+    """Whether a jump is neither a plain step, nor like the start of the log over again."""
+    before = np.median(sizes[place - _JUMP_WINDOW : place])
+    peak = np.median(sizes[place : place + 5])
+    later = np.median(sizes[place + _JUMP_WINDOW : place + _JUMP_LASTS])
+    is_step = abs(np.log(peak / later)) < max(np.log(2), 2 * _noise(np.log(sizes)))
+    is_like_start = later < peak < _BLOW_UP * first_level and first_level > 2 * before
+    return not (is_step or is_like_start)
 
 
 def _warm_up(level: np.ndarray) -> int:

@@ -80,3 +80,12 @@ def test_a_converging_run_is_judged_about_its_trend_and_says_so(rng):
     assert sgn.analyze([*log, np.inf], n_resamples=0).verdict == "inconclusive"
     labels = sgn.plot.overview(analysis).axes[0].get_legend_handles_labels()[1]
     assert labels == ["Logged", "Left out", "Level"]
+
+
+def test_overflows_keep_their_places(rng):
+    x = light(rng) * np.tile(STEPS[:1000] ** -0.75, 2)
+    x[100:400] = np.nan
+    analysis = sgn.analyze(x, n_resamples=0)
+    assert analysis.trend.restarts == pytest.approx((1000,), abs=2)
+    assert analysis.n_nonfinite == 300
+    assert len(sgn.plot.trend(analysis).lines) == 3

@@ -44,6 +44,8 @@ def smoothed(x, memory):
         (lambda g: g.lognormal(0, 2, N), "heavy", 0, 0.07),
         (lambda g: g.lognormal(1, 2, N).round(), "heavy", 0, 0.07),
         (lambda g: g.weibull(0.3, N), "heavy", 0, 0.05),
+        (lambda g: g.lognormal(0, 2, 2000) + 1, "heavy", 0, 0.1),
+        (lambda g: (10 + abs(g.standard_t(1.3, 2000))) * (g.random(2000) > 0.05), "heavy", 0.8, 1),
         (lambda g: g.normal(10, 1, N) * np.where(g.random(N) < 0.08, 100, 1), "heavy", 0, 0.05),
         (lambda g: pareto(g, 2000) + 1e6, "heavy", 0.85, 1),
         (lambda g: g.standard_t(1.3, N) + 1e6, "heavy", 0.85, 1),
@@ -81,6 +83,12 @@ def test_rates(rng, draw, word, low, high):
         (lambda g: DECAY, "smooth curve"),
         (lambda g: g.binomial(2, 0.5, N), "discrete"),
         (lambda g: pareto(g, 40), "too few"),
+        (lambda g: light(g, 55) * DECAY[:55], "too few"),
+        (lambda g: g.normal(10, 1, N) * np.where(np.arange(N) % 300 == 150, 100, 1), "3 outliers"),
+        (lambda g: np.repeat(light(g, 200), 5), "filled forward"),
+        (lambda g: light(g) * np.exp(np.maximum(np.arange(N) - 940, 0) / 6), "shoots up"),
+        (lambda g: light(g) * np.roll(1 + 50 * np.exp(-np.arange(N) / 8), 500), "shoots up"),
+        (lambda g: g.normal(10, 1, N) * np.where(g.random(N) < 0.08, 100, 1), "many epochs"),
     ],
 )
 def test_no_answer_comes_with_its_reason(rng, draw, words):

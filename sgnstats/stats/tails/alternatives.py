@@ -8,7 +8,7 @@ from sgnstats.stats import serial
 ALTERNATIVES = ("lognormal", "exponential", "truncated_power_law")
 
 
-def _lognormal(t: np.ndarray) -> np.ndarray:
+def lognormal_tail(t: np.ndarray) -> np.ndarray:
     """In t = log(x / cutoff) it is a truncated normal law, whose limit is the power law."""
     ratio = np.mean(t**2) / t.mean() ** 2
 
@@ -56,7 +56,7 @@ def likelihood_ratios(
     on their boundary, so twice the ratio is an even mixture of 0 and χ²(1) under it.
     """
     power_law = -np.log(t.mean()) - t / t.mean()
-    laws = _lognormal, _exponential, _truncated_power_law
+    laws = lognormal_tail, _exponential, _truncated_power_law
     out = {}
     for name, law in zip(ALTERNATIVES, laws, strict=True):
         difference = power_law - law(t)

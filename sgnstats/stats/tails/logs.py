@@ -10,10 +10,12 @@ from sgnstats.stats.serial import is_sorted
 from sgnstats.stats.tails import artefacts
 from sgnstats.stats.tails.directions import cross_projections, judge_vectors
 from sgnstats.stats.tails.noise import NoiseTail, gaussian_ratio
-from sgnstats.stats.tails.verdict import MIN_VALUES, Verdict, inconclusive, judge
+from sgnstats.stats.tails.sizes import MIN_VALUES
+from sgnstats.stats.tails.verdict import Verdict, inconclusive, judge
 from sgnstats.stats.trend import Trend, find_trend, neighbour_correlation
 
 _SMOOTH_RATIOS = 0.9  # the correlation of neighbours
+_SPREAD = 4  # the largest value over the median
 _PARTNERS = 8  # each vector is multiplied with so many others
 
 
@@ -24,14 +26,33 @@ def judge_log(x: np.ndarray, seed: int, confidence: float = 0.95) -> tuple[Verdi
     spread = rounding.dithered(finite, np.random.default_rng(seed))
     if reason := _hidden_by_logging(finite, spread):
         return inconclusive(reason), None
-    trend = find_trend(_in_own_order(finite, spread))
+    logged = x.copy()
+    logged[is_finite] = _in_own_order(finite, spread)
+    trend = find_trend(logged)
     if trend is None:
-        return judge(x, confidence=confidence, seed=seed), None
-    ratios = np.append(trend.ratios, x[~is_finite])
-    verdict = judge(ratios, what="values about the trend", confidence=confidence, seed=seed)
-    if lost := _lost_about_trend(trend, finite):
+        return _with_caveat(judge(x, confidence=confidence, seed=seed)), None
+    verdict = judge(trend.ratios, what="values about the trend", confidence=confidence, seed=seed)
+    if lost := _lost_about_trend(trend, finite, is_finite):
         verdict = inconclusive(lost)
-    return replace(verdict, notes=(trend.describe(), *verdict.notes)), trend
+    if trend.surges and verdict.word == "not-heavy":
+        reason = (
+            f"{verdict.reason} But the level itself shoots up from about value "
+            f"{trend.surges[0] + 1:,}, as in a loss spike or a divergence, and that is not counted."
+        )
+        verdict = replace(verdict, word="inconclusive", reason=reason)
+    return _with_caveat(replace(verdict, notes=(trend.describe(), *verdict.notes))), trend
+
+
+def _with_caveat(verdict: Verdict) -> Verdict:
+    """Batch norms of light noise are tight. Where they are not, reuse may be why the top is light."""
+    sizes = verdict.sizes
+    if verdict.word != "not-heavy" or sizes.max() < _SPREAD * np.median(sizes):
+        return verdict
+    note = (
+        "If these are norms of batches over many epochs, the same examples come back, which can "
+        "hide a heavy tail. A capture judges the examples themselves."
+    )
+    return replace(verdict, notes=(*verdict.notes, note))
 
 
 def judge_logged_vectors(
@@ -71,6 +92,9 @@ def _hidden_by_logging(x: np.ndarray, spread: np.ndarray) -> str:
     smoothing = artefacts.smoothing(_in_own_order(x, spread))
     # A smoothed log lingers near its top, so there only a tight pile means clipping.
     if n_piled := artefacts.n_piled_at_top(abs(spread), tightly=bool(smoothing)):
+        below = spread[abs(spread) < np.sort(abs(spread))[-n_piled]]
+        if len(np.unique(below)) < len(below) / 2:
+            return "Most values repeat another, as in a log that was filled forward. Use each once."
         return (
             f"{share(n_piled / len(x))} of the values are piled up at {abs(x).max():.4g}, as after "
             "clipping, so the tail above that is unknown. Log the norm before it is clipped: "
@@ -79,14 +103,14 @@ def _hidden_by_logging(x: np.ndarray, spread: np.ndarray) -> str:
     return smoothing
 
 
-def _lost_about_trend(trend: Trend, logged: np.ndarray) -> str:
+def _lost_about_trend(trend: Trend, logged: np.ndarray, is_finite: np.ndarray) -> str:
     """Why the values about the trend do not show the noise, or nothing."""
     if neighbour_correlation(trend.ratios) > _SMOOTH_RATIOS:
         return "The values follow a smooth curve, with too little noise about it to judge a tail."
     cell_widths = rounding.spacing(logged)
     if cell_widths is None:
         return ""
-    n_coarse = np.count_nonzero((trend.level < cell_widths) | (logged == 0))
+    n_coarse = np.count_nonzero((trend.level[is_finite] < cell_widths) | (logged == 0))
     if n_coarse < len(logged) / 2:
         return ""
     return (

@@ -1,15 +1,19 @@
 """The tail of one step's noise: its verdict, its concentration and its distance from Gaussian."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from sgnstats.stats.labelled import TailSample, reused
 from sgnstats.stats.tails.directions import judge_vectors
-from sgnstats.stats.tails.verdict import MIN_VALUES, Verdict, inconclusive
+from sgnstats.stats.tails.sizes import MIN_VALUES
+from sgnstats.stats.tails.verdict import Verdict, inconclusive
 
 _CONCENTRATED = 0.05  # the share of the examples below which the reason counts them
 
+_NEGLIGIBLE = 1e-3  # a layer's largest norm over the median whole norm; less may be rounding
+_WIDE = 10  # a layer's largest norm over its median; less is no candidate for a heavy tail
 _CLASSIFIER_TAIL = 40
 
 
@@ -29,6 +33,8 @@ def noise_tail(sample: TailSample, seed: int, confidence: float = 0.95) -> Noise
     verdict = judge_vectors(norms, sample.projections, what=what, confidence=confidence, seed=seed)
     if sample.is_mixed and not verdict.part:
         verdict = _of_last_layer(sample, seed, confidence) or verdict
+    if verdict.word != "heavy" and not verdict.is_bent and verdict.tail is not None:
+        verdict = _of_heavy_layer(sample, seed, confidence) or verdict
     if sample.is_classifier:
         verdict = _of_classifier(verdict)
     verdict = replace(verdict, notes=(*sample.notes, *verdict.notes))
@@ -38,8 +44,10 @@ def noise_tail(sample: TailSample, seed: int, confidence: float = 0.95) -> Noise
     if n_half <= _CONCENTRATED * len(norms) or verdict.is_bent:
         make = "makes" if n_half == 1 else "make"
         concentration = f" {n_half:,} of the {len(norms):,} examples {make} half of the noise"
-        if verdict.word != "heavy" and "cut off" not in verdict.reason:
-            concentration += f", and the tail is cut off at the largest norm, {norms.max():.3g}"
+        if "cut off" not in verdict.reason:
+            is_bounded = sample.is_classifier and verdict.is_bent
+            end = "the tail is cut off at" if is_bounded else "the largest norm is"
+            concentration += f", and {end} {norms.max():.3g}"
         verdict = replace(verdict, reason=f"{verdict.reason}{concentration}.")
     return NoiseTail(
         verdict=verdict,
@@ -84,7 +92,30 @@ def _of_last_layer(sample: TailSample, seed: int, confidence: float) -> Verdict 
         "BatchNorm spreads a large gradient over its batch in the layers before it. The same "
         "examples are the largest in the last layer, so the tail is judged there."
     )
-    return replace(verdict, part="last layer", notes=(note, *verdict.notes))
+    return replace(verdict, part="layer", notes=(note, *verdict.notes))
+
+
+def _of_heavy_layer(sample: TailSample, seed: int, confidence: float) -> Verdict | None:
+    """The verdict of a heavy layer that larger, light layers hide. The whole is heavy if a part is.
+
+    The layer must stay heavy at a confidence that allows for the number of layers.
+    """
+    if sample.layer_norms is None or sample.layer_norms.shape[1] == 1:
+        return None
+    strict = 1 - 0.05 / sample.layer_norms.shape[1]
+    smallest = _NEGLIGIBLE * np.median(sample.norms)
+    for name, norms in zip(sample.layers, sample.layer_norms.T, strict=True):
+        if not norms.max() > max(smallest, _WIDE * np.median(norms)):
+            continue
+        of_norms = partial(
+            judge_vectors, norms, None, what=f"example norms in layer {name!r}", seed=seed
+        )
+        verdict = of_norms(confidence=strict)
+        if verdict.word == "heavy" and verdict.tail is not None and verdict.tail.ci[1] < 2:
+            note = "One layer has a heavier tail than the whole norms show, so it is judged."
+            verdict = of_norms(confidence=confidence)
+            return replace(verdict, part="layer", notes=(note, *verdict.notes))
+    return None
 
 
 def of_layer(sample: TailSample, layer: int) -> TailSample:

@@ -21,13 +21,14 @@ _BODY_OVER_TAIL = 6  # offsets are fitted to so many times the tail, or to the u
 _FARTHEST_ORIGIN = 4  # below the minimum, in units of the distance from there to the median
 _BIAS_MARGIN = 1.2
 _FEWEST_SPIKES = 12
+_SPIKES_OVER_TAIL = 3  # spikes are looked for to this depth, within the upper third
 _SPIKE_CONTRAST = 2.5  # how many times more slowly spikes fall than the bulk below them
 _BEND_LEVEL = 0.02
 # Twice the log-likelihood ratio that it takes to accept:
 _SPIKES_EVIDENCE = 20  # spikes above a bulk; the split is searched for
 _OFFSET_EVIDENCE = 11  # an offset that changes the index: one-sided level 0.0005
 _BIAS_EVIDENCE = 2.7  # an offset that only widens the interval: one-sided level 0.05
-_FORM_EVIDENCE = 4  # that this offset belongs to the values, and not to their squares
+_FORM_EVIDENCE = 4  # that an offset belongs to the values and not their squares, or the reverse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,14 @@ class PowerLaw:
     heaviest_xi: float  # from the highest
     biased_xi: float  # a lower bound as it stands: ξ less its estimated bias
     spacings: np.ndarray  # the Zᵢ, from the lowest plausible offset
+    power: int = 1  # the offset is taken from this power of the values
     n_spikes: int = 0  # values that stand apart from the bulk
+    n_outliers: int = 0  # the same, if they are too few for an index
+
+    def less_offset(self, x: np.ndarray) -> np.ndarray:
+        if not self.offset:
+            return x
+        return np.maximum(x**self.power - self.offset**self.power, 0) ** (1 / self.power)
 
     def interval(self, z: float) -> tuple[float, float]:
         """For ξ, at ``z`` standard errors."""
@@ -100,39 +108,50 @@ def fit_offset(descending: np.ndarray, m: int, rival: float = 0) -> OffsetFit:
     return OffsetFit(offset, 2 * m * (rival_cost - free_cost))
 
 
-def fit_power_law(descending: np.ndarray, k: int, n_body: int, power: int) -> PowerLaw:
+def fit_power_law(descending: np.ndarray, k: int, n_body: int, are_norms: bool) -> PowerLaw:
     """The law of the ``k`` largest values, or of fewer where those would reach into a bulk.
 
-    ``power`` is 2 for the norms of vectors. Other directions add to their squares, so an offset is
-    taken from those: (x² - c²)^½. Taking it from the norms would halve the index.
+    Other directions add to the square of a norm, so from norms an offset is taken as (x² - c²)^½.
+    Taking it from the values would halve the index. Other values may show that they are norms.
     """
-    shifted = _with_offset(descending**power, k, n_body)
+    of_values = fit_offset(descending, n_body)
+    of_squares = fit_offset(descending**2, n_body)
+    is_quadratic = are_norms or of_squares.evidence > of_values.evidence + _FORM_EVIDENCE
+    power = 2 if is_quadratic else 1
+    powers = descending**power
+    n_apart = _count_spikes(powers, min(_SPIKES_OVER_TAIL * k, n_body, len(powers) // 3))
+    n_spikes = n_apart if n_apart > _FEWEST_SPIKES else 0
+    shifted = _with_offset(powers, k, n_body, of_squares if is_quadratic else of_values, n_spikes)
     if shifted is None:
-        return _without_offset(descending, k, n_body)
-    return replace(
-        shifted,
-        offset=shifted.offset ** (1 / power),
-        xi=shifted.xi / power,
-        lightest_xi=shifted.lightest_xi / power,
-        heaviest_xi=shifted.heaviest_xi / power,
-        biased_xi=shifted.biased_xi / power,
-    )
+        law = _without_offset(descending, k, of_values, of_squares)
+    else:
+        law = replace(
+            shifted,
+            power=power,
+            offset=shifted.offset ** (1 / power),
+            xi=shifted.xi / power,
+            lightest_xi=shifted.lightest_xi / power,
+            heaviest_xi=shifted.heaviest_xi / power,
+            biased_xi=shifted.biased_xi / power,
+        )
+    return replace(law, n_outliers=n_apart - n_spikes)
 
 
 def _xi(descending: np.ndarray, k: int, offset: float) -> float:
     return float(log_spacings(descending, k, offset).mean()) if np.isfinite(offset) else 0.0
 
 
-def _without_offset(descending: np.ndarray, k: int, n_body: int) -> PowerLaw:
+def _without_offset(
+    descending: np.ndarray, k: int, fitted: OffsetFit, of_squares: OffsetFit
+) -> PowerLaw:
     """Most laws reach their power slowly, which biases Hill's ξ. A fitted offset measures that."""
-    fitted = fit_offset(descending, n_body)
     plausible = fitted.offset if fitted.evidence > _BIAS_EVIDENCE else 0
     lowest = min(plausible, 0)
     xi = _xi(descending, k, 0)
     corrected = _xi(descending, k, lowest)
     # In Student's law the offset belongs to the squares, and taking it from the values corrects
     # too much. Only where it is shown to belong to the values is the correction an estimate.
-    is_additive = fitted.evidence > fit_offset(descending**2, n_body).evidence + _FORM_EVIDENCE
+    is_additive = fitted.evidence > of_squares.evidence + _FORM_EVIDENCE
     return PowerLaw(
         n_tail=k,
         offset=0,
@@ -144,15 +163,16 @@ def _without_offset(descending: np.ndarray, k: int, n_body: int) -> PowerLaw:
     )
 
 
-def _with_offset(descending: np.ndarray, k: int, n_body: int) -> PowerLaw | None:
+def _with_offset(
+    descending: np.ndarray, k: int, n_body: int, fitted: OffsetFit, n_spikes: int
+) -> PowerLaw | None:
     """None if the values are best measured from zero."""
     median = descending[len(descending) // 2]
     minimum = descending[-1]
     if descending[k] <= median:
         return None
-    if n_spikes := _count_spikes(descending, min(2 * k, n_body), median):
+    if n_spikes:
         return _straight_part(descending, min(k, n_spikes - 1), median, median, median, n_spikes)
-    fitted = fit_offset(descending, n_body)
     farthest = minimum - _FARTHEST_ORIGIN * (median - minimum)
     is_shown = fitted.offset > 0 and fitted.evidence > _OFFSET_EVIDENCE
     if not is_shown and farthest <= 0:
@@ -200,16 +220,18 @@ def _bends(spacings: np.ndarray, *, has_gap: bool) -> bool:
     return min(falling_faster(spacings, j) for j in (k // 2, k // 4)) < _BEND_LEVEL / 10
 
 
-def _count_spikes(descending: np.ndarray, depth: int, median: float) -> int:
+def _count_spikes(descending: np.ndarray, depth: int) -> int:
     """The split j at which Z₁ to Zⱼ have a far larger mean than the next ones, or 0."""
+    median = descending[len(descending) // 2]
     if depth < 3 * _FEWEST_SPIKES or descending[depth] <= median:
         return 0
     sums = log_spacings(descending, depth, median).cumsum()
-    splits = np.arange(_FEWEST_SPIKES, 3 * depth // 4)
+    splits = np.arange(1, 3 * depth // 4)
     above = sums[splits - 1] / splits
     below = (sums[-1] - sums[splits - 1]) / (depth - splits)
-    if not (above.all() and below.all()):
+    if not below.all():
         return 0
+    above = np.maximum(above, below)  # tied values have no spacings
     common = sums[-1] / depth
     evidence = 2 * (splits * np.log(common / above) + (depth - splits) * np.log(common / below))
     evidence[above < _SPIKE_CONTRAST * below] = 0
