@@ -45,7 +45,9 @@ def survival(
         values, shares, "o", color=style.DATA, markersize=2, markeredgewidth=0, label="Sample"
     )
     # Values near zero would take most of a logarithmic axis, and say nothing of the tail.
-    left = max(values[0], values[np.argmax(shares <= 0.9)] / 2)
+    left = max(
+        values[0], values[np.argmax(shares <= 0.9)] / 2, values[np.argmax(shares <= 0.5)] / 10
+    )
     grid, lines = np.geomspace(left, values[-1], 200), cycle(style.LINES)
     for name, line in zip(map(family_name, families), lines, strict=False):
         ax.plot(grid, curves.fitted_survival(x, name, grid), label=style.title(name), **line)

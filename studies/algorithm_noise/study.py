@@ -78,7 +78,7 @@ def run(quick: bool) -> Results:
             quick,
             workload=names,
             depth=[2] if quick else [2, 4, 8, 16],
-            seed=seeds(quick, 3),
+            seed=seeds(quick),
         )
     )
 
