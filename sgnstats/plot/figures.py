@@ -16,7 +16,6 @@ from sgnstats.stats.fits.qq import qq_points
 from sgnstats.stats.samples import UnusableSample
 
 _MOST_ROWS = 6
-_PARTS = {"direction": "Leading projection", "layer": "Example's norm in one layer"}
 _LENGTHS = ("theoretical", "observed", "low", "high")
 
 
@@ -101,19 +100,5 @@ def overview(analysis: Analysis, *, venue: str = "icml") -> Figure:
         except UnusableSample:
             views[1].set_axis_off()
             views[1].text(0.5, 0.5, "No usable tail", ha="center", va="center")
-        fitted, judged = _sample_names(analysis)
-        shape[0].set_xlabel(fitted)
-        views[0].set_xlabel(f"{judged}, x")
+        shape[0].set_xlabel(tail.name_of_values(analysis))
     return figure
-
-
-def _sample_names(analysis: Analysis) -> tuple[str, str]:
-    """What was fitted, and what the tail was judged on."""
-    fitted = "Value" if analysis.tail_sample == "values" else "Noise norm"
-    if analysis.trend is not None:
-        fitted += " over its trend"
-    if analysis.tail is None:
-        return fitted, fitted
-    judged = "Example's norm" if analysis.tail_sample == "examples" else fitted
-    judged = _PARTS.get(analysis.tail_part, judged)
-    return fitted, judged + (" less offset" if analysis.tail.offset else "")

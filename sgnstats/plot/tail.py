@@ -18,16 +18,27 @@ from sgnstats.stats.samples import as_sample
 from sgnstats.stats.tails import curves
 from sgnstats.stats.tails.result import TailIndex
 
+_PARTS = {"direction": "Leading projection", "layer": "Example's norm in one layer"}
 
-def _judged(x: Any, tail: TailIndex | None) -> tuple[Any, TailIndex | None]:
+
+def name_of_values(analysis: Analysis) -> str:
+    """Of those that were fitted."""
+    name = "Value" if analysis.tail_sample == "values" else "Noise norm"
+    return name if analysis.trend is None else f"{name} over its trend"
+
+
+def _judged(x: Any, tail: TailIndex | None) -> tuple[Any, TailIndex | None, str]:
+    """The sample, its tail index and its name."""
     if is_dataset(x):
-        as_sample(x)  # refuses several steps
+        as_sample(x, 2)  # refuses several steps
         x = analyze(x.drop_vars("layer_norm", errors="ignore"), families=["normal"], n_resamples=0)
     if not isinstance(x, Analysis):
-        return x, tail
+        return x, tail, "Size"
     if x.tail is None:
-        return x.values, tail
-    return x.tail_values, tail or x.tail
+        return x.values, tail, name_of_values(x)
+    name = "Example's gradient norm" if x.tail_sample == "examples" else name_of_values(x)
+    name = _PARTS.get(x.tail_part, name)
+    return x.tail_values, tail or x.tail, f"{name} less offset" if x.tail.offset else name
 
 
 def survival(
@@ -39,7 +50,7 @@ def survival(
 ) -> Axes:
     """The survival function on log-log axes, with fitted families and an estimated power law."""
     ax = style.axes(ax)
-    x, tail = _judged(x, tail)
+    x, tail, size_name = _judged(x, tail)
     values, shares = curves.survival(x)
     ax.loglog(
         values, shares, "o", color=style.DATA, markersize=2, markeredgewidth=0, label="Sample"
@@ -57,7 +68,7 @@ def survival(
         ax.plot(ends, heights, label=f"Power law, α = {tail.alpha:.3g}", **next(lines))
     margin = (values[-1] / left) ** 0.04
     ax.set(
-        xlabel="Size x",
+        xlabel=f"{size_name}, x",
         ylabel="P(|X| ≥ x)",
         xlim=(left, values[-1] * margin),
         ylim=(shares[-1] / 2, 1.5),
@@ -85,7 +96,7 @@ def hill(
     x: Any, *, tail: TailIndex | None = None, confidence: float = 0.95, ax: Axes | None = None
 ) -> Axes:
     """Hill's estimate against the size of the tail. A power law shows as a level stretch."""
-    x, tail = _judged(x, tail)
+    x, tail, _ = _judged(x, tail)
     curve = curves.hill_curve(x, confidence)
     ax = _with_interval(curve, ax, confidence)
     ax.axhline(2, label="α = 2", **style.LINES[2])
@@ -104,7 +115,7 @@ def hill(
 
 def mean_residual_life(x: Any, *, confidence: float = 0.95, ax: Axes | None = None) -> Axes:
     """The mean excess over a threshold: level for an exponential tail, rising for a power law."""
-    x, _ = _judged(x, None)
+    x, _, _ = _judged(x, None)
     ax = _with_interval(curves.mean_residual_life(x, confidence), ax, confidence)
     ax.set(xlabel="Threshold", ylabel="Mean excess")
     ax.legend(loc="best")

@@ -90,7 +90,7 @@ def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
     figure, axes = panels(2, 3, 4)
     for (top, bottom), stage in zip(axes.T, analysis.stages.values(), strict=True):
         sgn.plot.hill(stage, ax=top).set_title(stage.label.capitalize())
-        sgn.plot.survival(stage, ax=bottom).set(xlabel="Example's gradient norm, x")
+        sgn.plot.survival(stage, ax=bottom)
     yield "lognormal_noise-tails", figure
 
 
