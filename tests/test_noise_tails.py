@@ -99,6 +99,9 @@ def test_every_route_gives_the_same_index(rng):
         )
     stacked = stack_steps({3: capture("Gaussian", 600, "plain", rng), 7: noise})
     assert analyze(stacked).table.at[7, "alpha"] == alpha
+    panel = sgn.plot.tail_grid(analyze(stacked)).axes[1]
+    assert panel.get_title() == f"Step 7: {analysis.verdict}"
+    assert f"Power law, α = {alpha:.3g}" in panel.get_legend_handles_labels()[1]
     assert sgn.tail_index(stacked).alpha.sel(step=7) == alpha
 
 

@@ -35,6 +35,8 @@ def write_record(
     drawn = {}
     if analysis.stages:
         drawn["qq"] = figures.qq_grid(analysis, title=title, venue=venue)
+    if any(stage.tail is not None for stage in analysis.stages.values()):
+        drawn["tail"] = figures.tail_grid(analysis, venue=venue)
     if with_overview or not drawn:
         drawn["overview"] = figures.overview(analysis, venue=venue)
     files = [

@@ -1,7 +1,7 @@
 """Plots that take ``ax=`` and return it, and figures made of them."""
 
 from sgnstats.plot.distribution import histogram, qq
-from sgnstats.plot.figures import overview, qq_grid
+from sgnstats.plot.figures import overview, qq_grid, tail_grid
 from sgnstats.plot.files import save_figure
 from sgnstats.plot.log import trend
 from sgnstats.plot.style import paper
@@ -21,5 +21,6 @@ __all__ = [
     "qq_grid",
     "save_figure",
     "survival",
+    "tail_grid",
     "trend",
 ]

@@ -29,11 +29,7 @@ def qq_grid(
     are shown.
     """
     analysis = noise if isinstance(noise, Analysis) else analyze(noise, families=families)
-    stages = [stage for stage in analysis.stages.values() if not stage.fits.empty] or [analysis]
-    stages = [
-        stages[i]
-        for i in np.unique(np.linspace(0, len(stages) - 1, _MOST_ROWS).round().astype(int))
-    ]
+    stages = _spaced([s for s in analysis.stages.values() if not s.fits.empty] or [analysis])
     columns = [
         *families,
         *(
@@ -61,13 +57,36 @@ def qq_grid(
                 distribution.qq(replace(points, **scaled), ax=ax).set(xlabel="", ylabel="")
                 if np.isfinite(pvalue):
                     _label(ax, pvalue, upper_left=family == "normal")
-            row[0].set_ylabel(stage.label.capitalize() + f" (× $10^{{{power}}}$)" * (power != 0))
+            row[0].set_ylabel(
+                style.literal(stage.label.capitalize()) + f" (× $10^{{{power}}}$)" * (power != 0)
+            )
         for family, ax in zip(columns, grid[0], strict=True):
             ax.set_title(style.title(family, of_norms=True), fontsize=8)
         figure.supxlabel("Quantile of the fitted law (grey: 95% simultaneous band)")
         figure.supylabel("Quantile of the noise norm")
         if title:
             figure.suptitle(style.literal(title))
+    return figure
+
+
+def _spaced(stages: list[Analysis]) -> list[Analysis]:
+    places = np.linspace(0, len(stages) - 1, _MOST_ROWS).round().astype(int)
+    return [stages[i] for i in np.unique(places)]
+
+
+def tail_grid(analysis: Analysis, *, venue: str = "icml") -> Figure:
+    """The survival function of each stage's tail, with its verdict. At most six stages are shown."""
+    judged = [stage for stage in analysis.stages.values() or [analysis] if stage.tail is not None]
+    if not judged:
+        raise UnusableSample(f"No stage has a tail to show. {analysis.reason}")
+    stages = _spaced(judged)
+    n_rows = 1 if len(stages) <= 3 else 2
+    with style.paper(venue):
+        figure = style.new_figure(2.1 * n_rows)
+        for place, stage in enumerate(stages, start=1):
+            ax = tail.survival(stage, ax=figure.add_subplot(n_rows, min(len(stages), 3), place))
+            title = f"{stage.label}: {stage.verdict}" if stage.label else stage.verdict
+            ax.set_title(style.literal(title[0].upper() + title[1:]))
     return figure
 
 

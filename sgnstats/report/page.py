@@ -23,6 +23,10 @@ _CAPTIONS = {
         "QQ plots of the noise norm. A sample from the fitted law stays wholly inside the grey "
         "band 95% of the time."
     ),
+    "tail": (
+        "The tails that the verdicts rest on, with the reported power law and a fitted lognormal. "
+        "A power law is a straight line."
+    ),
     "overview": (
         "The histogram and QQ plots of the two best fits. Below them, the survival function, the "
         "Hill plot and the mean excess of the sample that the verdict rests on. A log with a trend "
@@ -32,8 +36,9 @@ _CAPTIONS = {
 }
 _TABLES = {
     "summary": (
-        "Verdicts and tail indices, with 95% intervals. The spread of the examples' squared norms "
-        "is given over that of Gaussian noise of the same covariance"
+        "Verdicts and tail indices, with 95% intervals. The n values are fitted, and k make the "
+        "tail. A tail that is cut off is never heavy, whatever its index. The spread of the squared "
+        "norms is over that of Gaussian noise, and half counts the examples that make half the noise"
     ),
     "fits": "Fitted families, best first by AIC. The best may still be rejected (p ≤ 0.05)",
     "layers": "Tail indices by layer, from the same share of each layer's examples",
@@ -44,9 +49,9 @@ _SUMMARY = {
     "alpha": "tail index",
     "alpha_low": "low",
     "alpha_high": "high",
-    "n_tail": "in tail",
-    "gaussian_ratio": "spread / Gaussian",
-    "n_half": "in half the noise",
+    "n_tail": "k",
+    "gaussian_ratio": "spread",
+    "n_half": "half",
     "best_fit": "best fit",
     "gaussian_pvalue": "p, Gaussian noise",
 }
