@@ -160,7 +160,7 @@ def test_estimates_keep_the_labels_of_their_input(rng):
 
 
 def test_a_small_heavy_layer_makes_the_whole_heavy(rng):
-    gradients = np.column_stack([rng.normal(size=(3000, 20)), rng.standard_t(1.3, 3000) / 1000])
+    gradients = np.column_stack([rng.normal(size=(10_000, 20)), rng.standard_t(1.3, 10_000) / 1e4])
     analysis = analyze(of_gradients(gradients, 20, 1))
     assert (analysis.verdict, analysis.tail_part) == ("heavy", "layer")
     assert analysis.layers["verdict"].tolist() == ["not-heavy", "heavy"]

@@ -12,6 +12,7 @@ from sgnstats.stats.labelled import Projections
 from sgnstats.stats.tails.verdict import Verdict, judge
 
 N_DIRECTIONS = 3
+FEWEST_FOR_PART = 300  # vectors; among fewer, some direction or layer looks heavy by chance
 _CANDIDATES = 64  # the largest vectors of a half, which give the directions
 _HIDDEN = 1 / 3  # a direction's median size, over the median norm
 _EXPLAINED = 2 / 3  # of the excess squared norm of a direction's largest vectors
@@ -43,7 +44,7 @@ def judge_vectors(
     of_norms = judge(
         norms, what=what, are_norms=True, is_log=is_log, confidence=confidence, seed=seed
     )
-    if projections is None or of_norms.tail is None:
+    if projections is None or of_norms.tail is None or len(norms) < FEWEST_FOR_PART:
         return of_norms
     if of_norms.is_bent and not of_norms.tail.offset:
         return of_norms  # norms that spread so widely hide nothing

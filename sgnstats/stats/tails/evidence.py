@@ -92,6 +92,9 @@ class Evidence:
     def _top_quarter(self) -> int:
         return max(self.law.n_tail // 4, 5)
 
+    def is_top_heavy(self) -> bool:
+        return self._top_bounds(self._top_quarter, 0.95)[0] > BOUNDARY
+
     def top_may_be_heavier(self) -> bool:
         """Signs of a heavier tail among the very largest. The first two ignore any offset."""
         k = self.law.n_tail
@@ -105,7 +108,7 @@ class Evidence:
         return bool(
             chance_of_maximum < _OUTLIER
             or gpd(top, threshold).xi / power > BOUNDARY
-            or self._top_bounds(self._top_quarter, 0.95)[0] > BOUNDARY
+            or self.is_top_heavy()
         )
 
     def is_heavy_without_outliers(self) -> bool:

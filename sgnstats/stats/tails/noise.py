@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from sgnstats.stats.labelled import TailSample, reused
-from sgnstats.stats.tails.directions import judge_vectors
+from sgnstats.stats.tails.directions import FEWEST_FOR_PART, judge_vectors
 from sgnstats.stats.tails.sizes import MIN_VALUES
 from sgnstats.stats.tails.verdict import Verdict, inconclusive
 
@@ -34,7 +34,7 @@ def noise_tail(sample: TailSample, seed: int, confidence: float = 0.95) -> Noise
     if sample.is_mixed and not verdict.part:
         verdict = _of_last_layer(sample, seed, confidence) or verdict
     if verdict.word != "heavy" and not verdict.is_bent and verdict.tail is not None:
-        verdict = _of_heavy_layer(sample, seed, confidence) or verdict
+        verdict = _with_heavy_layer(verdict, sample, seed, confidence)
     if sample.is_classifier:
         verdict = _of_classifier(verdict)
     verdict = replace(verdict, notes=(*sample.notes, *verdict.notes))
@@ -95,27 +95,38 @@ def _of_last_layer(sample: TailSample, seed: int, confidence: float) -> Verdict 
     return replace(verdict, part="layer", notes=(note, *verdict.notes))
 
 
-def _of_heavy_layer(sample: TailSample, seed: int, confidence: float) -> Verdict | None:
-    """The verdict of a heavy layer that larger, light layers hide. The whole is heavy if a part is.
+def _with_heavy_layer(whole: Verdict, sample: TailSample, seed: int, confidence: float) -> Verdict:
+    """The whole is heavy if one layer is, though larger and lighter layers hide it.
 
-    The layer must stay heavy at a confidence that allows for the number of layers.
+    Among many layers one may pass for heavy by chance. So it decides only if it stays heavy at a
+    confidence that allows for their number, and has support: from the top quarter of its own tail,
+    or from the whole's index.
     """
     if sample.layer_norms is None or sample.layer_norms.shape[1] == 1:
-        return None
+        return whole
     strict = 1 - 0.05 / sample.layer_norms.shape[1]
     smallest = _NEGLIGIBLE * np.median(sample.norms)
+    is_supported = whole.tail is not None and whole.tail.alpha < 2 and not sample.is_classifier
+    doubtful = []
     for name, norms in zip(sample.layers, sample.layer_norms.T, strict=True):
-        if not norms.max() > max(smallest, _WIDE * np.median(norms)):
+        if len(norms) < FEWEST_FOR_PART or not norms.max() > max(
+            smallest, _WIDE * np.median(norms)
+        ):
             continue
-        of_norms = partial(
-            judge_vectors, norms, None, what=f"example norms in layer {name!r}", seed=seed
-        )
+        what = f"example norms in layer {name!r}"
+        of_norms = partial(judge_vectors, norms, None, what=what, seed=seed)
         verdict = of_norms(confidence=strict)
-        if verdict.word == "heavy" and verdict.tail is not None and verdict.tail.ci[1] < 2:
+        if verdict.word != "heavy" or verdict.tail is None or verdict.tail.ci[1] >= 2:
+            continue
+        if verdict.has_heavy_top or is_supported:
             note = "One layer has a heavier tail than the whole norms show, so it is judged."
             verdict = of_norms(confidence=confidence)
             return replace(verdict, part="layer", notes=(note, *verdict.notes))
-    return None
+        doubtful.append(name)
+    if not doubtful or whole.word != "not-heavy":
+        return whole
+    reason = f"{whole.reason} But layer {doubtful[0]!r} by itself may be heavy."
+    return replace(whole, word="inconclusive", reason=reason)
 
 
 def of_layer(sample: TailSample, layer: int) -> TailSample:

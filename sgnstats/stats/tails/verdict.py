@@ -27,6 +27,7 @@ class Verdict:
     tail: TailIndex | None = None
     # The sizes whose textbook Hill index, on ``tail.n_tail`` of them, is ``tail.alpha``.
     sizes: np.ndarray = field(default_factory=lambda: np.empty(0))
+    has_heavy_top: bool = False  # the top quarter of a heavy tail is heavy by itself
     is_bent: bool = False  # the index is below 2, but not that of a power law
     part: str = ""  # what was judged in place of the whole norms: "direction" or "layer"
     notes: tuple[str, ...] = ()
@@ -86,6 +87,7 @@ def _verdict(evidence: Evidence, confidence: float) -> Verdict:
         reason=reason,
         tail=index,
         sizes=evidence.judged_sizes(),
+        has_heavy_top=word == "heavy" and evidence.is_top_heavy(),
         is_bent=is_bent,
         notes=sizes.notes,
     )
