@@ -27,9 +27,9 @@ from sgnstats.capture.probe import N_PROBED, chunk_size
 from sgnstats.capture.problem import Problem, is_stock_criterion
 from sgnstats.capture.request import Measurement, SharedGradients
 from sgnstats.capture.result import Examples
-from sgnstats.tensors.rows import WORKSPACE
 
 _REPEAT = 2  # in the key of a pass; the draws take 0 and 1
+_TAKEN = 1 << 23  # entries of a path's gradients that are reduced at a time
 _NODES_AT_ONCE = 256
 _MEAN_OVER_TRACE = 10  # above this, centring on the mean takes too many of float32's digits
 
@@ -105,7 +105,9 @@ class _Stage:
         else:
             tally = self._tally(sample)
             width = sum(block.shape.left + block.shape.right for block in shared.blocks.values())
-            for part in positions.split(max(1, WORKSPACE // max(width, 1))):
+            entries = min(self.job.request.budget // (32 * self.problem.dtype.itemsize), _TAKEN)
+            n_groups = max(1, entries // max(width * sample.group_size, 1))
+            for part in positions.split(n_groups * sample.group_size):
                 taken = {i: [block.take(part)] for i, block in shared.blocks.items()}
                 tally.add(Chunk.of_terms(len(part), taken))
             summary = tally.summary()
