@@ -32,7 +32,7 @@ def test_the_default_run(cli, tmp_path):
     )
     files = list((tmp_path / "sgnstats-results").iterdir())
     assert sorted(path.suffix for path in files) == sorted(
-        [".nc", ".pdf", ".png", ".json", ".csv"] * 2 + [".html", ""]
+        [".nc", ".json"] * 2 + [".pdf", ".png", ".csv"] * 4 + [".html", ""]
     )
     for path in files:
         if path.suffix == ".nc":
