@@ -2,9 +2,6 @@ import os
 import socket
 from pathlib import Path
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each took every core would stall each other
-    os.environ["OMP_NUM_THREADS"] = "1"
-
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -12,6 +9,12 @@ from scipy import signal
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Workers that each took every core would stall each other. They inherit this environment."""
+    if config.getoption("numprocesses", None):
+        os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
