@@ -191,6 +191,7 @@ def inflation(influence: np.ndarray, block: int) -> tuple[float, float]:
 
     ``influence`` is each value's contribution to the estimate, in the order logged.
     """
+    block = max(min(block, len(influence) // 4), 1)  # it was found before zeros were left out
     n_blocks = len(influence) // block
     if block == 1 or not influence.std():
         return 1.0, np.inf

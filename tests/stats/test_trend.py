@@ -89,3 +89,9 @@ def test_overflows_keep_their_places(rng):
     assert analysis.trend.restarts == pytest.approx((1000,), abs=2)
     assert analysis.n_nonfinite == 300
     assert len(sgn.plot.trend(analysis).lines) == 3
+
+
+def test_a_short_stretch_of_values_among_zeros_still_gets_an_interval(rng):
+    x = np.append(np.zeros(3000), rng.pareto(1, 150) + 1)
+    low, high = sgn.tail_index(x, threshold="common", rng=0).ci
+    assert 0 < low < 1 < high

@@ -11,7 +11,6 @@ from sgnstats.stats.tails.sizes import MIN_VALUES
 from sgnstats.stats.tails.verdict import Verdict, inconclusive
 
 _CONCENTRATED = 0.05  # the share of the examples below which the reason counts them
-
 _NEGLIGIBLE = 1e-3  # a layer's largest norm over the median whole norm; less may be rounding
 _WIDE = 10  # a layer's largest norm over its median; less is no candidate for a heavy tail
 _CLASSIFIER_TAIL = 40
@@ -104,14 +103,14 @@ def _with_heavy_layer(whole: Verdict, sample: TailSample, seed: int, confidence:
     """
     if sample.layer_norms is None or sample.layer_norms.shape[1] == 1:
         return whole
+    if len(sample.norms) < FEWEST_FOR_PART:
+        return whole
     strict = 1 - 0.05 / sample.layer_norms.shape[1]
     smallest = _NEGLIGIBLE * np.median(sample.norms)
     is_supported = whole.tail is not None and whole.tail.alpha < 2 and not sample.is_classifier
     doubtful = []
     for name, norms in zip(sample.layers, sample.layer_norms.T, strict=True):
-        if len(norms) < FEWEST_FOR_PART or not norms.max() > max(
-            smallest, _WIDE * np.median(norms)
-        ):
+        if not norms.max() > max(smallest, _WIDE * np.median(norms)):
             continue
         what = f"example norms in layer {name!r}"
         of_norms = partial(judge_vectors, norms, None, what=what, seed=seed)
