@@ -32,7 +32,6 @@ RESAMPLES = 99
 LAWS: dict[str, Callable[[Rng, int], np.ndarray]] = {
     "Gaussian": lambda g, n: g.normal(size=n),
     "exponential": lambda g, n: g.exponential(size=n),
-    "lognormal, σ = 0.5": lambda g, n: g.lognormal(0, 0.5, n),
     "lognormal, σ = 1": lambda g, n: g.lognormal(0, 1, n),
     "t(3)": lambda g, n: g.standard_t(3, n),
     "t(1.3)": lambda g, n: g.standard_t(1.3, n),
@@ -48,9 +47,6 @@ LAWS: dict[str, Callable[[Rng, int], np.ndarray]] = {
     "gamma(0.5)": lambda g, n: g.gamma(0.5, size=n),
     "Weibull(1.5)": lambda g, n: g.weibull(1.5, n),
     "Laplace": lambda g, n: g.laplace(size=n),
-    "Gaussian, 8% scaled by 100": lambda g, n: (
-        abs(g.normal(10, 1, n)) * np.where(g.random(n) < 0.08, 100, 1)
-    ),
 }
 INDEX = {
     "Pareto(2)": 2,

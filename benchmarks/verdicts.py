@@ -20,6 +20,7 @@ from joblib import Parallel, delayed
 from scipy import signal
 
 import sgnstats as sgn
+from benchmarks.calibration import percent
 from benchmarks.timing import header, row
 from sgnstats.stats.stable import stable_law
 
@@ -88,17 +89,13 @@ def repeat(name: str, trial: Callable[[int, Rng], dict[str, Any]], times: int) -
     return pd.DataFrame(Parallel(-1)(delayed(trial)(i, g) for i, g in enumerate(generators)))
 
 
-def _percent(hits: pd.Series) -> str:
-    return f"{100 * hits.mean():.1f}%"
-
-
 def _cells(trials: pd.DataFrame, has_index: bool = True) -> list[str]:
     indices = trials["alpha"].dropna()
     return [
-        _percent(trials["verdict"] == "heavy"),
-        _percent(trials["verdict"] == "not-heavy"),
+        percent(trials["verdict"] == "heavy"),
+        percent(trials["verdict"] == "not-heavy"),
         f"{indices.median():.3g}" if len(indices) > len(trials) / 2 else "",
-        _percent(trials["covers"]) if has_index else "",
+        percent(trials["covers"]) if has_index else "",
     ]
 
 
@@ -111,7 +108,7 @@ def models(scale: float) -> None:
     for law, n in product(RESIDUALS, BATCH_SIZES):
         times = int(scale * (50 if n == 60_000 else 200))
         trials = repeat(f"{law} {n}", partial(_from_model, law, n), times)
-        row([law, f"{n:,}", *_cells(trials), _percent(trials["draws"] == "heavy")])
+        row([law, f"{n:,}", *_cells(trials), percent(trials["draws"] == "heavy")])
         tables.append(trials.assign(law=law))
     print()
     header("Residuals", "Model or batches", *COLUMNS)

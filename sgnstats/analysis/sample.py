@@ -44,7 +44,7 @@ class Analyst:
         n_overflows = len(array) - len(vectors)
         tail, trend = judge_logged_vectors(vectors, n_overflows, self.seed)
         if trend is not None:
-            vectors = (vectors / trend.level[:, None])[trend.kept]
+            vectors = trend.divided(vectors)
         norms = np.linalg.norm(vectors - vectors.mean(0), axis=1)
         values = np.append(norms, np.full(n_overflows, np.inf))
         analysis = self._analysis(values, tail, "vectors", vectors)

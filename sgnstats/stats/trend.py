@@ -45,6 +45,10 @@ class Trend(Result):
     def ratios(self) -> np.ndarray:
         return (self.logged - self.centre)[self.kept] / self.level[self.kept]
 
+    def divided(self, vectors: np.ndarray) -> np.ndarray:
+        """The vectors whose norms were logged, each over its level."""
+        return vectors[self.kept] / self.level[self.kept, None]
+
     def describe(self) -> str:
         found = f"The log has a trend: its level goes from {self.first_level:.3g} to {self.last_level:.3g}"
         if self.warm_up:

@@ -61,7 +61,7 @@ def judge_logged_vectors(
     """The vectors are centred on their median: a mean that outliers dominate would be an offset."""
     trend = find_trend(np.linalg.norm(vectors, axis=1))
     if trend is not None:
-        vectors = (vectors / trend.level[:, None])[trend.kept]
+        vectors = trend.divided(vectors)
     centred = vectors - np.median(vectors, axis=0)
     norms = np.linalg.norm(centred, axis=1)
     verdict = judge_vectors(
