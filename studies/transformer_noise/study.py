@@ -84,7 +84,7 @@ def run(quick: bool) -> Results:
 def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
     figure, axes = panels(1, 3, 2.2)
     for ax, name in zip(axes, ("scale-0.01", "scale-0.1"), strict=False):
-        sgn.plot.survival(datasets[name], ax=ax).set_title(f"Initial scale {name[6:]}")
+        sgn.plot.survival(datasets[name], [], ax=ax).set_title(f"Initial scale {name[6:]}")
         ax.legend(loc="lower left")
     tails = part(table, "tails")
     lines(tails, "scale", "alpha", None, axes[2])
