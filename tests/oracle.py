@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 import sgnstats as sgn
 
 DEVICE = torch.device(os.environ.get("SGNSTATS_TEST_DEVICE", "cpu"))
+IS_DEVICE = DEVICE.type != "cpu"
 
 
 def wide(value):

@@ -41,7 +41,7 @@ def assert_as_backward(build, **options):
 
     model, loss_fn, data = built(torch.float32)
     options = {"batch_size": 8, "n_draws": 300, "rng": 0, "group_by": "parameter", **options}
-    noise = sgn.capture_noise(model, loss_fn, tuple(data), **options)
+    noise = sgn.capture_noise(model.to(DEVICE), loss_fn, tuple(data), **options)
     rows = [gradient(torch.as_tensor(batch).long()) for batch in noise["batch"].values]
     drawn = [torch.stack(parts) for parts in zip(*rows, strict=True)]
     if noise.attrs["reference"] == "draws":

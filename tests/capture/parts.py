@@ -3,6 +3,7 @@
 Nothing here uses sgnstats. Each part declares what it does to separability and to state.
 """
 
+import copy
 import random
 from collections import deque
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from torch_geometric import nn as graph_nn
 from torch_geometric.data import Batch, Data
 
 from tests.capture.zoo import Net
+from tests.oracle import DEVICE
 
 N_FEATURES = 6
 N_OUTPUTS = 3
@@ -127,7 +129,7 @@ class Script:
 
 # name: (make the generator, draw from it a number that is below 1/2 half of the time)
 GENERATORS = {
-    "dropout": (lambda: None, lambda _: F.dropout(torch.ones(()), 0.5)),
+    "dropout": (lambda: None, lambda _: F.dropout(torch.ones((), device=DEVICE), 0.5)),
     "numpy's global": (lambda: None, lambda _: np.random.random()),  # noqa: NPY002
     "Python's global": (lambda: None, lambda _: random.random()),
     "own torch": (lambda: torch.Generator().manual_seed(1), lambda g: torch.rand((), generator=g)),
@@ -181,7 +183,7 @@ def convolution(kit):
 @part("stem", is_plain=True, tasks=ROWS)
 def embedding(kit):
     def run(m, x):
-        tokens = (x > 0).long() + (x > 1).long() + 3 * torch.arange(N_FEATURES)
+        tokens = (x > 0).long() + (x > 1).long() + 3 * torch.arange(N_FEATURES, device=x.device)
         return m.table(tokens).mean(1)
 
     return Net(run, table=nn.Embedding(3 * N_FEATURES, kit.width))
@@ -498,7 +500,7 @@ def hand_written_sum(kit):
 
 @part("criterion", scaling="mean", couples="always", tags=("classes",))
 def class_weights(kit):
-    return nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 4.0], dtype=kit.dtype))
+    return nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 4.0], dtype=kit.dtype, device=kit.device))
 
 
 @part("term", scaling="prior")
@@ -522,7 +524,7 @@ def large_prior(kit):
 @part("term", scaling="mean")
 def learnt_temperature(kit):
     model = kit.model
-    model.log_scale = nn.Parameter(torch.tensor(-1.0, dtype=kit.dtype))
+    model.log_scale = nn.Parameter(torch.tensor(-1.0, dtype=kit.dtype, device=kit.device))
     return lambda output, target: output.square().mean() * model.log_scale.exp()
 
 
@@ -883,10 +885,12 @@ class Example:
     def loss(self, ids):
         model = self.model
         data = self.dataset
+        device = model.head.weight.device
         if self.recipe.task == "nodes":
+            data = copy.copy(data).to(device)
             return self.loss_fn(model(data.x, data.edge_index, data.edge_weight)[ids], data.y[ids])
         if self.recipe.task == "graphs":
-            union = Batch.from_data_list([data[i] for i in ids])
+            union = Batch.from_data_list([data[i] for i in ids]).to(device)
             output = model(union.x, union.edge_index, union.batch, union.edge_weight)
             return self.loss_fn(output, union.y)
         if isinstance(data, tuple):
@@ -895,7 +899,7 @@ class Example:
             x, y = torch_data.default_collate(data.__getitems__(ids))
         else:
             x, y = torch_data.default_collate([data[i] for i in ids])
-        return self.loss_fn(model(x), y)
+        return self.loss_fn(model(x.to(device)), y.to(device))
 
     def backward(self, ids, accumulate, adds=False):
         """Add a batch's gradient to ``.grad``. Micro-batches are averaged, or added for a sum."""
@@ -918,7 +922,7 @@ def _model(kit):
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point() or tensor.is_complex():
             tensor.data = tensor.data.to(torch.promote_types(tensor.dtype, kit.dtype))
-    return model
+    return model.to(kit.device)
 
 
 def _kit(recipe, dtype, script):
@@ -928,6 +932,7 @@ def _kit(recipe, dtype, script):
         recipe=recipe,
         width=recipe.width,
         dtype=dtype,
+        device=torch.device("cpu") if script else DEVICE,  # an oracle stays on the host
         script=script,
         gradient_scale=N_OUTPUTS * recipe.batch_size if is_summed else 1,
     )

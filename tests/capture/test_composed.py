@@ -21,6 +21,7 @@ import torch
 
 import sgnstats as sgn
 from tests.capture import parts
+from tests.oracle import DEVICE, IS_DEVICE
 
 N_FEW = 60
 N_MANY = 2000
@@ -194,7 +195,7 @@ def assert_follows_law(recipe, noise):
 def contents(value):
     """What a value is apart from its members, and its members by name."""
     if isinstance(value, torch.Tensor):
-        bits = flat(value.detach()).numpy().tobytes()
+        bits = flat(value.detach()).cpu().numpy().tobytes()
         hooks = (value._backward_hooks, value._post_accumulate_grad_hooks)
         summary = (id(value), value.dtype, value.shape, value.requires_grad, bits)
         grad = value.grad if value.is_leaf else None
@@ -228,6 +229,7 @@ def fingerprint(example):
     """Everything that the example reaches, and the global state, as {path: summary}."""
     summaries = {
         "torch": torch.get_rng_state().numpy().tobytes(),
+        "device": torch.get_device_module(DEVICE).get_rng_state().tolist() if IS_DEVICE else None,
         "Python": random.getstate(),
         "modes": (torch.is_grad_enabled(), torch.get_default_dtype()),
     }
@@ -272,7 +274,7 @@ def trained(example, parameters):
                 if parameter.grad is not None:
                     parameter -= 0.1 * parameter.grad / (1 + parameter.grad.norm())
                     parameter.grad = None
-    return {name: t.numpy().tobytes() for name, t in example.model.state_dict().items()}
+    return {name: t.cpu().numpy().tobytes() for name, t in example.model.state_dict().items()}
 
 
 class CallsOfParts:
