@@ -224,7 +224,11 @@ def compare(job: Job, device: torch.device) -> None:
         : max(4, int(2 / (time.perf_counter() - start))) if peer.separable else None
     ]
     loop = set_up + best_of(lambda: peer.loop(some))[0] * job.n_draws / len(some)
-    error = np.median(abs(peer.loop(some).numpy() / noise["norm"].values[: len(some)] - 1))
+    # The peers are timed as torch runs them, with convolutions in TF32, which has three digits.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        if peer.separable and device.type == "cuda":
+            peer.reference()
+        error = np.median(abs(peer.loop(some).numpy() / noise["norm"].values[: len(some)] - 1))
     assert error < 1e-4, f"{job.name}: the baseline disagrees by {error}"
     vmap = set_up + peer.vmap_seconds() * job.n_draws
     opacus = set_up + opacus_seconds(job, peer) * job.n_draws

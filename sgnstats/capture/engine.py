@@ -10,7 +10,14 @@ import xarray as xr
 from sgnstats.capture import precision
 from sgnstats.capture.check import PlainPass
 from sgnstats.capture.data.datasets import EXAMPLES_VARY
-from sgnstats.capture.errors import LostDigits, NeedsTwins, StateDrifted, gigabytes, one_line
+from sgnstats.capture.errors import (
+    OUT_OF_MEMORY,
+    LostDigits,
+    NeedsTwins,
+    StateDrifted,
+    gigabytes,
+    one_line,
+)
 from sgnstats.capture.examine import examine, first_pass
 from sgnstats.capture.examples.stage import measure_examples
 from sgnstats.capture.isolation.signals import Signals
@@ -46,6 +53,12 @@ def capture(subject: Subject, options: Options, team: Team, seed: int) -> xr.Dat
         _warn(
             "These norms may have fewer than four correct digits in float32, and the model cannot "
             f"be measured in float64 ({float64_failure})."
+        )
+    if outcome.reference_reason == OUT_OF_MEMORY:
+        _warn(
+            "The device ran out of memory on more examples than a batch holds, so the noise is "
+            "taken about the mean of the draws. For the full-data gradient, free some memory or "
+            "lower memory_budget."
         )
     if not outcome.is_repeatable and outcome.findings.coupling != EXAMPLES_VARY:
         _warn(

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+OUT_OF_MEMORY = "the device ran out of memory"
+
 
 class NotApplicable(Exception):
     """A path does not apply to this model; another may."""

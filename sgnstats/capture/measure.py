@@ -6,6 +6,7 @@ from dataclasses import replace
 from sgnstats.capture import precision
 from sgnstats.capture.check import Check
 from sgnstats.capture.errors import (
+    OUT_OF_MEMORY,
     CheckFailed,
     LostDigits,
     NotApplicable,
@@ -54,6 +55,11 @@ def _reference(request: Request, findings: Findings) -> tuple[str, str]:
     obstacle = findings.coupling or request.reference_obstacle
     if not obstacle and wanted != "draws":
         return "full", "the loss is separable"
+    if wanted == "full" and obstacle == OUT_OF_MEMORY:
+        raise MemoryError(
+            "The device ran out of memory on more examples than a batch holds, which the full-data "
+            "gradient takes. Free some memory, lower memory_budget, or pass reference='draws'."
+        )
     if wanted == "full":
         raise ValueError(
             f"The full-data gradient is not the expected batch gradient here, because {obstacle}. "

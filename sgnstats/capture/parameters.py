@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sgnstats._checks import choice, count
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trace.internals import without_compile_wrappers as _plain
-from sgnstats.tensors.rows import squared_norms
+from sgnstats.tensors.rows import squared_norms_of_parts
 
 _FEW_ENTRIES = 1 << 15
 GroupBy = str | int | Callable[[str], str]
@@ -41,10 +41,14 @@ class Parameters:
         """Each tensor's position among the parameters, by its id."""
         return {id(tensor): i for i, tensor in enumerate(self.tensors)}
 
-    def by_layer(self, values: Tensor) -> Tensor:
-        """Sum the last axis, which runs over the parameters, within each layer."""
-        index = torch.tensor(self.layer_of, device=values.device)
-        return values.new_zeros(*values.shape[:-1], len(self.layers)).index_add_(-1, index, values)
+    @cached_property
+    def _members(self) -> Tensor:
+        """Each layer's tensors as a row, which is filled up with the number of tensors."""
+        table = np.full((len(self.layers), np.bincount(self.layer_of).max()), len(self.tensors))
+        for layer, row in enumerate(table):
+            members = np.flatnonzero(np.equal(self.layer_of, layer))
+            row[: len(members)] = members
+        return torch.as_tensor(table, device=self.tensors[0].device)
 
     @cached_property
     def _layer_of_entry(self) -> Tensor:
@@ -53,11 +57,13 @@ class Parameters:
 
     def layer_squares(self, rows: Tensor) -> Tensor:
         """The squared norm of each flat row within each layer, in float64."""
-        if rows.numel() <= _FEW_ENTRIES:  # where launching operators is most of the time
+        # Where launching operators is most of the time. A GPU would scatter in no fixed order.
+        if rows.is_cpu and rows.numel() <= _FEW_ENTRIES:
             totals = rows.new_zeros(len(rows), len(self.layers), dtype=torch.float64)
             index = self._layer_of_entry.expand_as(rows)
             return totals.scatter_add_(1, index, rows.double().square())
-        return self.by_layer(torch.stack([squared_norms(rows[:, span]) for span in self.spans], 1))
+        by_tensor = squared_norms_of_parts(rows, [span.stop - span.start for span in self.spans])
+        return nn.functional.pad(by_tensor, (0, 1))[:, self._members].sum(2)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

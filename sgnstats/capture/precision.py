@@ -63,8 +63,9 @@ def is_ill_conditioned(problem: Problem, measurement: Measurement) -> bool:
 
 
 def _has_doubtful_layer(problem: Problem, draws: Draws) -> bool:
-    mean_squares = problem.parameters.layer_squares(draws.reference[None])[0]
-    typical = draws.squares[:1001].nanmedian(0).values / draws.shrinkage**2
+    mean_squares = problem.parameters.layer_squares(draws.reference[None])[0].cpu()
+    # On the host, since CUDA has no deterministic median along an axis.
+    typical = draws.squares[:1001].cpu().nanmedian(0).values / draws.shrinkage**2
     size = torch.maximum(typical, mean_squares)
     out_of_range = (size > 0) & ((size < _SMALLEST_SQUARE) | (size > _LARGEST_SQUARE))
     return bool((out_of_range | (mean_squares > _MEAN_OVER_NOISE**2 * typical)).any())

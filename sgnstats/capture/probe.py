@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from sgnstats.capture.errors import (
+    OUT_OF_MEMORY,
     CannotRestore,
     Diverged,
     NotApplicable,
@@ -93,6 +95,8 @@ def failures_as(kind: type[Exception], what: str) -> Iterator[None]:
         yield
     except (NotApplicable, NotSeparable, StartAgain, Diverged, CannotRestore):
         raise
+    except torch.OutOfMemoryError:
+        raise kind(OUT_OF_MEMORY) from None
     except Exception as error:
         raise kind(f"{what} ({one_line(error)})") from None
 
@@ -127,7 +131,9 @@ def probe(problem: Problem, real_batch: Tensor) -> Findings:
     spread = np.linspace(0, len(source) - 1, n_probed).round()
     try:
         trace, analysis = _analysed(problem, source.index(spread))
-    except NotApplicable:
+    except NotApplicable as reason:
+        if str(reason) == OUT_OF_MEMORY:
+            raise
         trace, _ = _analysed(problem, real_batch)
         return Findings(coupling="the model does not run at other batch sizes", trace=trace)
     if trace.tape.has_own_generator:

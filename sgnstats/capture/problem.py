@@ -21,6 +21,7 @@ from sgnstats.capture.data.sources import as_source
 from sgnstats.capture.data.tensors import is_arrays
 from sgnstats.capture.errors import MissingInternal
 from sgnstats.capture.isolation import Isolation, Owner
+from sgnstats.capture.isolation.recurrent import recurrent_as_on_host
 from sgnstats.capture.isolation.settings import eager_and_exact
 from sgnstats.capture.isolation.twins import Substitution, twinned
 from sgnstats.capture.options import Options
@@ -263,6 +264,7 @@ def isolated_problem(
     modules = [part for part in (subject.model, subject.loss_fn) if isinstance(part, nn.Module)]
     with ExitStack() as stack:
         stack.enter_context(eager_and_exact(device))
+        stack.enter_context(recurrent_as_on_host(modules, device))
         substitution = None
         if with_twins or dtype is not None:
             substitution = stack.enter_context(twinned(modules, widen=dtype is not None))

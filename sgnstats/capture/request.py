@@ -1,5 +1,6 @@
 """What a capture is asked for, with the batches drawn; and what a path hands back."""
 
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -48,10 +49,13 @@ class Request:
         size = self.problem.parameters.size
         return unit_vectors(self.options.n_projections, size, self.seed, like)
 
+    @cached_property
+    def _columns(self) -> Tensor:
+        return torch.as_tensor(self.coordinates, device=self.problem.device)
+
     def features(self, noise: Tensor) -> Tensor:
         """The projections and then the coordinates of each row of flat noise."""
-        columns = torch.as_tensor(self.coordinates, device=noise.device)
-        return torch.cat([noise @ self.directions.T, noise[:, columns]], dim=1)
+        return torch.cat([noise @ self.directions.T, noise[:, self._columns]], dim=1)
 
     def key(self, batch_size: int, draw: int, repeat: int = 0) -> Key:
         """What seeds a draw, so that it can be repeated on any rank."""
@@ -121,9 +125,17 @@ def make_request(
         batches=batches,
         sampling=sampling,
         coordinates=coordinates,
-        budget=options.budget - needed,
+        budget=min(options.budget - needed, *team.gathered(_spare_memory(problem.device))),
         may_widen=may_widen and problem.dtype == torch.float32,
     )
+
+
+def _spare_memory(device: torch.device) -> int:
+    """Half of what a GPU has free, which leaves the other half to the model's own passes."""
+    if device.type != "cuda":
+        return sys.maxsize
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (torch.cuda.mem_get_info(device)[0] + cached) // 2
 
 
 def _batch_sizes(problem: Problem, options: Options, given: np.ndarray | None) -> list[int]:

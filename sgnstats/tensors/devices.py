@@ -1,6 +1,7 @@
-"""Devices by name."""
+"""Devices by name, and the way to them."""
 
 import torch
+from torch import Tensor
 
 
 def resolve_device(name: str) -> torch.device:
@@ -13,3 +14,14 @@ def resolve_device(name: str) -> torch.device:
             f"There is no device {name!r} here. Choose from: auto, {', '.join(present)}."
         )
     return torch.device(name)
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """``tensor.to(device)``, without waiting for the work that a GPU has queued.
+
+    CUDA has read ordinary memory by the time the call returns. Pinned memory it would read later,
+    when the owner may have written to it again.
+    """
+    is_dense_on_host = tensor.is_cpu and tensor.layout == torch.strided
+    may_go_on = device.type == "cuda" and is_dense_on_host and not tensor.is_pinned()
+    return tensor.to(device, non_blocking=may_go_on)

@@ -50,7 +50,13 @@ def torch_sources(device: torch.device) -> list[RandomSource]:
     """Torch's global generators: the host's and that of ``device``, but no other device's."""
     host = torch.default_generator
     sources = [RandomSource(host.get_state, host.set_state, host.manual_seed)]
-    if device.type != "cpu":
+    if device.type == "cuda":
+        # Setting the state of the generator itself would make cuDNN seed its dropout anew.
+        torch.cuda.init()
+        index = torch.cuda.current_device() if device.index is None else device.index
+        alias = torch.cuda.default_generators[index].graphsafe_get_state()
+        sources.append(RandomSource(alias.get_state, alias.set_state, alias.manual_seed))
+    elif device.type != "cpu":
         backend = torch.get_device_module(device)
 
         def set_state(state: torch.Tensor) -> None:

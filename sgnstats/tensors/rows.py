@@ -11,10 +11,13 @@ _RUN = 1024  # entries that are summed in float32 before float64 takes over
 _SMALLEST_BLOCK = 256  # rows or columns below which splitting a product does not pay
 
 
+def workspace(device: torch.device) -> int:
+    return WORKSPACE if device.type == "cpu" else _ACCELERATOR_WORKSPACE
+
+
 def pieces(length: int, width: int, like: Tensor) -> list[slice]:
     """Cut ``length`` rows of ``width`` entries into pieces that fit the workspace."""
-    workspace = WORKSPACE if like.is_cpu else _ACCELERATOR_WORKSPACE
-    step = max(1, workspace // max(width, 1))
+    step = max(1, workspace(like.device) // max(width, 1))
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
@@ -39,13 +42,24 @@ def starts_of(counts: Tensor) -> Tensor:
 
 
 def squared_norms(rows: Tensor) -> Tensor:
-    """|row|² in float64. torch sums a float32 norm in order, so long rows go in short runs."""
+    """|row|² in float64. The host sums a float32 norm in order, so long rows go in short runs."""
+    if rows.is_cuda:  # which sums in a tree
+        return torch.linalg.vector_norm(rows, dim=1).double().square()
     in_runs = rows.shape[1] // _RUN * _RUN
     total = torch.linalg.vector_norm(rows[:, in_runs:], dim=1).double().square()
     if in_runs:
         run_norms = torch.linalg.vector_norm(rows[:, :in_runs].unflatten(1, (-1, _RUN)), dim=2)
         total += run_norms.double().square().sum(1)
     return total
+
+
+def squared_norms_of_parts(rows: Tensor, widths: list[int]) -> Tensor:
+    """The same as (row, part), for consecutive parts of each row. On a GPU, one kernel a part."""
+    parts = rows.split(widths, dim=1)
+    if rows.is_cuda:
+        norms = [torch.linalg.vector_norm(part, dim=1) for part in parts]
+        return torch.stack(norms, 1).double().square()
+    return torch.stack([squared_norms(part) for part in parts], 1)
 
 
 def self_product(rows: Tensor, symmetric: bool = False) -> Tensor:

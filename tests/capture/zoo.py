@@ -113,6 +113,21 @@ def recurrent(cell):
     )
 
 
+def stepped(cell):
+    def run(m, x):
+        state = None
+        for step in x.unbind(1):
+            state = m.a(step, state)
+        return m.b(state[0] if cell is nn.LSTMCell else state)
+
+    return Net(run, a=cell(6, 5), b=nn.Linear(5, 3))
+
+
+def scaled(norm):
+    norm.weight.data.uniform_(0.5, 2)
+    return norm
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):
@@ -143,6 +158,13 @@ WITH_SITES = {
     ),
     "weight norm": (lambda: mlp(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))), table),
     "layer norm": (lambda: mlp(nn.LayerNorm(8), nn.Tanh()), table),
+    "rms norm": (lambda: mlp(scaled(nn.RMSNorm(8, 1e-6)), nn.Tanh()), table),
+    "rms norm, sequence": (
+        lambda: nn.Sequential(
+            nn.Linear(6, 4), scaled(nn.RMSNorm(4, 1e-6)), nn.Flatten(), nn.Linear(16, 3)
+        ),
+        sequences,
+    ),
     "batch norm, eval": (lambda: settled(mlp(nn.BatchNorm1d(8), nn.Dropout())), table),
     "conv": (lambda: convnet(nn.ReLU(inplace=True), nn.MaxPool2d(2)), images),
     "conv, odd": (
@@ -171,6 +193,10 @@ WITHOUT_SITES = {
     "prelu": (lambda: mlp(nn.PReLU()), table),
     "gru": (lambda: recurrent(nn.GRU), sequences),
     "lstm": (lambda: recurrent(nn.LSTM), sequences),
+    "lstm, eval": (lambda: recurrent(nn.LSTM).eval(), sequences),
+    "rnn": (lambda: recurrent(nn.RNN), sequences),
+    "lstm cell": (lambda: stepped(nn.LSTMCell), sequences),
+    "gru cell": (lambda: stepped(nn.GRUCell), sequences),
     "custom function": (
         lambda: Net(
             lambda m, x: m.b(Cube.apply(x, m.w)), w=nn.Parameter(torch.rand(5)), b=nn.Linear(5, 3)

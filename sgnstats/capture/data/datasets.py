@@ -1,14 +1,18 @@
 """Examples that are read from a map-style data set, as a DataLoader reads them."""
 
+import copy
+import sys
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import data as torch_data
 
-from sgnstats.capture.data.source import Source, example_tensors, same
+from sgnstats.capture.data.source import HOST, Source, example_tensors, same
 from sgnstats.capture.errors import NotSeparable
 from sgnstats.capture.trees import map_leaves
 
@@ -23,6 +27,11 @@ def _reads_one_by_one(dataset: Any) -> bool:
     if type(dataset) is torch_data.Subset:
         return _reads_one_by_one(dataset.dataset)
     return not getattr(dataset, "__getitems__", None)
+
+
+def _is_graph(value: Any) -> bool:
+    pyg = sys.modules.get("torch_geometric.data")
+    return pyg is not None and isinstance(value, pyg.Data | pyg.HeteroData)
 
 
 def through_subsets(dataset: Any, keys: list[int]) -> list[int]:
@@ -70,7 +79,32 @@ class DatasetSource(Source):
         return [self.dataset[key] for key in keys]
 
     def fetch(self, positions: Tensor) -> Any:
-        return map_leaves(self.place, self.collate(self.items(positions)))
+        return self._placed(self.collate(self.items(positions)))
+
+    def _placed(self, batch: Any) -> Any:
+        return map_leaves(self._placed_leaf, batch, whole=(PackedSequence,))
+
+    def _placed_leaf(self, value: Any) -> Any:
+        """What a collate_fn returns may hold tensors in other ways than a tuple or a mapping."""
+        if isinstance(value, Tensor):
+            return self.place(value)
+        if isinstance(value, PackedSequence):  # its batch sizes belong on the host
+            data, sizes, *orders = value
+            return type(value)(self.place(data), sizes, *map(self.place, orders))
+        if isinstance(value, type | nn.Module):
+            return value
+        if _is_graph(value):
+            return copy.copy(value).apply(self.place)
+        if self.device != HOST and callable(getattr(value, "to", None)):
+            moved = copy.copy(value)
+            result = moved.to(self.device)
+            return moved if result is None else result
+        if is_dataclass(value):
+            value = copy.copy(value)
+            for field in fields(value):
+                if hasattr(value, field.name):  # object's own method passes a frozen class too
+                    object.__setattr__(value, field.name, self._placed(getattr(value, field.name)))
+        return value
 
     def audit(self, positions: Tensor, batch: Any) -> None:
         # Stock collation only stacks, so a few examples are enough to expose a data set with

@@ -40,15 +40,8 @@ def graph_source(
         return NodeSource(first, device, dtype, neighbours)
     collate = Batch.from_data_list if loader is None else loader.collate_fn
     if not isinstance(collate([first]), Batch):  # a list of graphs, or graphs beside tensors
-        return _GraphsWithin(dataset, collate, device, dtype)
+        return DatasetSource(dataset, collate, device, dtype)
     return GraphSource(dataset, collate, device, dtype)
-
-
-class _GraphsWithin(DatasetSource):
-    def place(self, value: Any) -> Any:
-        if isinstance(value, Data):
-            return copy.copy(value).apply(super().place)
-        return super().place(value)
 
 
 class _CallsOnGraphs(Source):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from sgnstats.capture.errors import NotSeparable
 from sgnstats.capture.trees import leaves
+from sgnstats.tensors.devices import sent
 
 HOST = torch.device("cpu")
 
@@ -39,7 +40,7 @@ class Source(ABC):
 
     def index(self, positions: np.ndarray) -> Tensor:
         """Positions as :meth:`fetch` takes them."""
-        return torch.as_tensor(positions, dtype=torch.int64, device=self.index_device)
+        return sent(torch.as_tensor(positions, dtype=torch.int64, device=HOST), self.index_device)
 
     def exposed(self) -> list[Any]:
         """What of the source's own the user's code gets to see, and so could write to."""
@@ -85,9 +86,10 @@ class Source(ABC):
         """Move a tensor to the device and, if a precision was asked for, widen floats to it."""
         if not isinstance(value, Tensor):
             return value
+        value = sent(value, self.device)
         if self.dtype is None or not (value.is_floating_point() or value.is_complex()):
-            return value.to(self.device)
-        return value.to(self.device, torch.promote_types(value.dtype, self.dtype))
+            return value
+        return value.to(torch.promote_types(value.dtype, self.dtype))
 
 
 def example_tensors(batch: Any, n: int) -> list[Tensor]:

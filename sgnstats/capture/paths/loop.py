@@ -13,7 +13,7 @@ from sgnstats.capture.paths.direct import Chunks
 from sgnstats.capture.paths.job import Job
 from sgnstats.capture.probe import KeptForward, Passes
 from sgnstats.capture.request import Measurement
-from sgnstats.tensors.rows import WORKSPACE
+from sgnstats.tensors.rows import WORKSPACE, workspace
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ class Loop:
     def gradients(self, batches: np.ndarray, first: int = 0, repeat: int = 0) -> Chunks:
         """Each draw is seeded by its number, counted from ``first``."""
         problem = self.job.problem
-        n_rows = min(max(1, WORKSPACE // problem.parameters.size), max(len(batches), 1), 1024)
+        affordable = self.job.request.budget // (8 * problem.dtype.itemsize)
+        entries = min(workspace(problem.device), max(affordable, WORKSPACE))
+        n_rows = min(max(1, entries // problem.parameters.size), max(len(batches), 1), 1024)
         buffer = problem.empty(n_rows, problem.parameters.size)
         losses: list[Tensor] = []
         for draw, parts in enumerate(self._micro_batches(batches)):

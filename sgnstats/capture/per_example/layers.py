@@ -287,6 +287,14 @@ def _layer_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
     return _broadcast(node, k, delta * (inputs - mean) * inverse_std, rows)
 
 
+def _rms_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
+    """In γx / r, with r the root mean square of x, an entry gives δx / r for the weight γ."""
+    if k != _WEIGHT:
+        raise NotApplicable("there is no rule for this use of an RMS norm")
+    normalized = rows.pick(saved(node, "input")) * rows.pick(saved(node, "result1"))
+    return _broadcast(node, k, delta * normalized, rows)
+
+
 def _group_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
     """As for layer norm, with μ and σ for each group, and γ and β for each channel."""
     if k != _WEIGHT:
@@ -319,6 +327,7 @@ RULES: dict[str, Callable[[Node, int, Tensor, Rows], Term]] = {
     **dict.fromkeys(BATCH_NORMS, _batch_norm),
     "Convolution": _convolution,
     "Embedding": _embedding,
+    "FusedRmsNorm": _rms_norm,
     "NativeGroupNorm": _group_norm,
     "NativeLayerNorm": _layer_norm,
 }

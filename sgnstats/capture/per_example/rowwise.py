@@ -61,6 +61,8 @@ def row_gradient(node: Node, k: int, delta: Tensor, rows: Rows) -> Tensor:
         return _softmax(node, delta, rows)
     if operator == "NativeLayerNorm" and len(saved(node, "normalized_shape")) < len(result_shape):
         return _layer_norm(node, delta, rows)
+    if operator == "FusedRmsNorm" and len(saved(node, "normalized_shape")) < len(result_shape):
+        return _rms_norm(node, delta, rows)
     if operator in ("Sum", "Mean") and overload(node) not in _OVER_ALL_AXES and saved(node, "dim"):
         return _reduction(node, delta, shape)
     if operator == "Cat":
@@ -119,6 +121,16 @@ def _layer_norm(node: Node, delta: Tensor, rows: Rows) -> Tensor:
         output_mask=[True, False, False],
     )
     return input_gradient
+
+
+def _rms_norm(node: Node, delta: Tensor, rows: Rows) -> Tensor:
+    """γz with z = x / r, for the root mean square r of x, gives (γδ - z mean(zγδ)) / r."""
+    inverse_rms = rows.pick(saved(node, "result1"))
+    normalized = rows.pick(saved(node, "input")) * inverse_rms
+    weight = saved(node, "weight")
+    scaled = delta if weight is None else delta * weight.detach()
+    axes = tuple(range(-len(saved(node, "normalized_shape")), 0))
+    return (scaled - normalized * (normalized * scaled).mean(axes, keepdim=True)) * inverse_rms
 
 
 def _reduction(node: Node, delta: Tensor, shape: tuple[int, ...]) -> Tensor:

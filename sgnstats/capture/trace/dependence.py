@@ -211,6 +211,12 @@ def _recurrent(call: Call, bits: Bits) -> np.ndarray | list[np.ndarray]:
     return [rows] * 3 + [_NO_EXAMPLE] * (len(call.outputs) - 3)
 
 
+@_rule("thnn_fused_lstm_cell thnn_fused_gru_cell")
+def _fused_cell(call: Call, bits: Bits) -> np.ndarray:
+    """Row i of each result depends on row i of the gates and of the state, and on the biases."""
+    return _union(merged(bits.of(tensor), [-1]) for tensor in call.inputs)
+
+
 # Operators that move entries
 
 

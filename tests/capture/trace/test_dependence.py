@@ -32,6 +32,8 @@ CUDA_ONLY = {
     "scaled_dot_product_flash_attention",
     "scaled_dot_product_efficient_attention",
     "scaled_dot_product_cudnn_attention",
+    "thnn_fused_lstm_cell",
+    "thnn_fused_gru_cell",
 }
 aten = torch.ops.aten
 
@@ -541,6 +543,9 @@ WRONG = {
 }
 
 
+HOST_RULES = dict.fromkeys(rule for name, rule in dependence.RULES.items() if name not in CUDA_ONLY)
+
+
 def spoiled(rule, spoil):
     def wrong_rule(call, bits):
         right = rule(call, bits)
@@ -550,7 +555,7 @@ def spoiled(rule, spoil):
 
 
 @pytest.mark.parametrize("fault", WRONG)
-@pytest.mark.parametrize("rule", dict.fromkeys(dependence.RULES.values()), ids=lambda r: r.__name__)
+@pytest.mark.parametrize("rule", HOST_RULES, ids=lambda rule: rule.__name__)
 def test_a_rule_made_wrong_is_caught(rule, fault, monkeypatch):
     names = [name for name, registered in dependence.RULES.items() if registered is rule]
     cases = [case for name in names for case in cases_by_operator().get(name, [])]
