@@ -9,6 +9,7 @@ WORKSPACE = 1 << 21  # entries of a temporary: small enough to stay in the cache
 _ACCELERATOR_WORKSPACE = 16 * WORKSPACE  # there, launching a kernel costs more than a cache miss
 _RUN = 1024  # entries that are summed in float32 before float64 takes over
 _SMALLEST_BLOCK = 256  # rows or columns below which splitting a product does not pay
+_SMALLEST_ACCELERATOR_BLOCK = 2048  # a smaller product leaves most of a GPU idle
 
 
 def workspace(device: torch.device) -> int:
@@ -70,7 +71,7 @@ def self_product(rows: Tensor, symmetric: bool = False) -> Tensor:
     """
     n_rows, n_columns = rows.shape[-2:]
     half = n_rows // 2
-    if half < _SMALLEST_BLOCK or n_columns < _SMALLEST_BLOCK:
+    if min(half, n_columns) < (_SMALLEST_BLOCK if rows.is_cpu else _SMALLEST_ACCELERATOR_BLOCK):
         product = rows @ rows.mT
         return (product + product.mT).div_(2) if symmetric else product
     top = rows[..., :half, :]

@@ -20,7 +20,7 @@ from sgnstats.capture.trace import dependence, separability
 from tests.capture import zoo
 from tests.capture.calls import CE, capture
 from tests.capture.per_example.test_graphs import graph, on_edges
-from tests.oracle import check
+from tests.oracle import DEVICE, check
 
 
 def others(h):
@@ -47,12 +47,21 @@ MIXERS = {
     "_batch_norm": lambda h: F.batch_norm(h, None, None, training=True),
     "_attention": lambda h: F.scaled_dot_product_attention(*[h[None, None]] * 3)[0, 0],
     "_recurrent": None,
+    "_fused_cell": None,
     "_moved": lambda h: h.roll(1, 0),
     "_select": lambda h: h.index_select(0, others(h)),
     "_gather": lambda h: h.gather(0, others(h)[:, None].expand_as(h)),
     "_index": lambda h: h[others(h)],
     "_scatter": lambda h: torch.zeros_like(h).index_add(0, others(h), h),
     "_put": put,
+}
+# The mixers that have weights, by the device that has their operator: an LSTM whose time axis is
+# the batch, and a cell that is given another example's state.
+RECURRENT = {
+    ("_recurrent", "cpu"): lambda: zoo.Net(lambda m, h: m.a(h[:, None])[0][:, 0], a=nn.LSTM(5, 5)),
+    ("_fused_cell", "cuda"): lambda: zoo.Net(
+        lambda m, h: m.a(h, (h, h[others(h)]))[0], a=nn.LSTMCell(5, 5)
+    ),
 }
 
 
@@ -79,11 +88,12 @@ def test_a_wrong_dependence_rule(name, monkeypatch):
         is_mixer = rule.__name__ == name and call.outputs[0].ndim and call.within != "cross_entropy"
         return says_rows_keep_apart if is_mixer else rule
 
-    mixer = MIXERS[name] or nn.LSTM(5, 5)  # whose time axis is the batch
+    if not MIXERS[name] and (name, DEVICE.type) not in RECURRENT:
+        pytest.skip("this device does not use the operator")
+    mixer = MIXERS[name] or RECURRENT[name, DEVICE.type]()
 
     def run(m, x):
-        hidden = m.a(x)
-        return m.b(m.mix(hidden) if MIXERS[name] else m.mix(hidden[:, None])[0][:, 0])
+        return m.b(m.mix(m.a(x)))
 
     model = zoo.Net(run, a=nn.Linear(5, 5), mix=mixer, b=nn.Linear(5, 3))
     monkeypatch.setattr(separability, "rule_for", rule_for)
