@@ -19,9 +19,7 @@ def resolve_device(name: str) -> torch.device:
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """``tensor.to(device)``, without waiting for the work that a GPU has queued.
 
-    CUDA has read ordinary memory by the time the call returns. Pinned memory it would read later,
-    when the owner may have written to it again.
+    CUDA has read ordinary memory by the time the call returns. Pinned memory it reads later, so
+    that must not be written to in the meantime.
     """
-    is_dense_on_host = tensor.is_cpu and tensor.layout == torch.strided
-    may_go_on = device.type == "cuda" and is_dense_on_host and not tensor.is_pinned()
-    return tensor.to(device, non_blocking=may_go_on)
+    return tensor.to(device, non_blocking=device.type == "cuda" and tensor.is_cpu)

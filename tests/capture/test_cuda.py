@@ -244,6 +244,11 @@ def test_a_batch_of_heterogeneous_graphs():
 # Memory
 
 
+@pytest.mark.parametrize("method", ["vectorised", "loop"])
+def test_data_above_the_budget_is_sent_batch_by_batch(method):
+    check(zoo.mlp(), CE, zoo.table(20_000), method=method, memory_budget=2e6)
+
+
 def fitting(n_examples):
     """A model that runs out of memory on more than so many examples."""
 

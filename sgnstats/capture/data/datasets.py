@@ -81,6 +81,12 @@ class DatasetSource(Source):
     def fetch(self, positions: Tensor) -> Any:
         return self._placed(self.collate(self.items(positions)))
 
+    def place(self, value: Any) -> Any:
+        may_be_pinned = isinstance(value, Tensor) and value.layout == torch.strided
+        if self.device.type == "cuda" and may_be_pinned and value.is_pinned():
+            value = value.to(self.device)  # at once, for the next batch may reuse the memory
+        return super().place(value)
+
     def _placed(self, batch: Any) -> Any:
         return map_leaves(self._placed_leaf, batch, whole=(PackedSequence,))
 
