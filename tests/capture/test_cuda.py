@@ -1,4 +1,4 @@
-"""What only a GPU does differently. All but the counts of waits run on the host as well."""
+"""What only a GPU does differently. Most of these tests run on the host as well."""
 
 import subprocess
 import sys
