@@ -20,7 +20,15 @@ from tests.capture.zoo import N, Net
 
 ORDER = seeded_order(N)
 SEPARABLE = {**zoo.WITH_SITES, **zoo.WITHOUT_SITES}
-NOT_UNDER_VMAP = ("gru", "lstm", "custom function", "sparse embedding")
+NOT_UNDER_VMAP = (
+    "gru",
+    "gru cell",
+    "lstm cell",
+    "rnn",
+    "lstm",
+    "custom function",
+    "sparse embedding",
+)
 
 
 def own(model, data, ids, loss_fn=CE, forward=None):
