@@ -8,16 +8,14 @@ Each repetition is seeded by its row's name and its number, so any part can be r
 import argparse
 import logging
 import warnings
-import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
-from joblib import Parallel, delayed
 from scipy import signal, special
 
 import sgnstats as sgn
+from benchmarks.repeats import percent, repeat
 from benchmarks.timing import header, row
 from sgnstats.stats.fits.qq import qq_points
 from sgnstats.stats.stable import stable_law
@@ -109,18 +107,6 @@ def significant(x: np.ndarray, digits: int, base: int = 10) -> np.ndarray:
     return np.round(x / last_place) * last_place
 
 
-def repeat(name: str, trial: Callable[[Rng], Any], times: int) -> np.ndarray:
-    def run(numbers: np.ndarray) -> list[Any]:
-        return [trial(np.random.default_rng([zlib.crc32(name.encode()), i])) for i in numbers]
-
-    parts = Parallel(n_jobs=-1)(delayed(run)(part) for part in np.array_split(np.arange(times), 8))
-    return np.array([value for part in parts for value in part])
-
-
-def percent(hits: np.ndarray) -> str:
-    return f"{100 * np.mean(hits):.1f}%"
-
-
 def _fit(family: str, n: int, statistic: str, g: Rng) -> float:
     return sgn.fit(
         LAWS[NULLS[family]](g, n), family, statistic=statistic, n_resamples=RESAMPLES, rng=g
@@ -210,48 +196,7 @@ def tests() -> dict[str, Callable[[Rng], float]]:
     found["dhsic, 2 AR(1) series, n = 400"] = partial(
         _independence, "dhsic", lambda g: [ar1(g, 400), ar1(g, 400)]
     )
-    chaos = partial(sgn.chaos_test, **quick)
-    found["`chaos_test`, i.i.d. 64 × 64"] = lambda g: chaos(g.standard_t(3, (64, 64)), rng=g).pvalue
-    found["`chaos_test`, symmetric 128 × 128, given two labels"] = partial(
-        _chaos_given_labels, chaos
-    )
     return found
-
-
-def _chaos_given_labels(chaos: Callable[..., Any], g: Rng) -> float:
-    labels, upper = g.integers(2, size=128), np.triu(g.normal(size=(128, 128)), 1)
-    return chaos(
-        (upper + upper.T + labels + labels[:, None]).clip(0, 2), labels=labels, rng=g
-    ).pvalue
-
-
-def _planted(n: int, share: float, g: Rng) -> bool:
-    effects = (g.normal(size=(n, 1)) + g.normal(size=n)) * np.sqrt(share / 2)
-    return (
-        sgn.chaos_test(
-            effects + np.sqrt(1 - share) * g.normal(size=(n, n)), n_resamples=RESAMPLES, rng=g
-        ).pvalue
-        <= 0.05
-    )
-
-
-def power(times: int) -> None:
-    shares = (0.25, 0.5, 0.67)
-    header(
-        "`chaos_test` rejects, if row and column effects are this share of the variance", *shares
-    )
-    for n in (32, 64, 256):
-        row(
-            [
-                f"{n} × {n}",
-                *(
-                    percent(
-                        repeat(f"planted {n} {share}", partial(_planted, n, share), times // 10)
-                    )
-                    for share in shares
-                ),
-            ]
-        )
 
 
 def rejections(times: int) -> None:
@@ -483,7 +428,6 @@ def main() -> None:
             rounded_fits,
             trajectories,
             trajectory_power,
-            power,
         )
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -20,7 +20,7 @@ from joblib import Parallel, delayed
 from scipy import signal
 
 import sgnstats as sgn
-from benchmarks.calibration import percent
+from benchmarks.repeats import percent
 from benchmarks.timing import header, row
 from sgnstats.stats.stable import stable_law
 

@@ -81,6 +81,9 @@ def run(
     ] = None,
     width: Annotated[int | None, _option("Units in a hidden layer.")] = None,
     depth: Annotated[int | None, _option("Number of layers.")] = None,
+    parametrisation: Annotated[
+        str | None, _option("For mlp: standard (default) or mean-field.")
+    ] = None,
     optimizer: Annotated[str | None, _option("sgd, momentum or adam.")] = None,
     learning_rate: Annotated[float | None, _option("The optimizer's rate.")] = None,
     batch_size: Annotated[int | None, _option("For training and for the noise.")] = None,
@@ -92,6 +95,10 @@ def run(
     n_draws: Annotated[int | None, _option("Batches per measurement. Default: 1000.")] = None,
     n_projections: Annotated[
         int | None, _option("Random directions to record. Default: 0.")
+    ] = None,
+    keep_weights: Annotated[
+        bool | None,
+        _option("Keep the weights of the start and the measured steps.", "--keep-weights"),
     ] = None,
     method: Annotated[
         str | None, _option("auto (default), gram, factored, vectorised or loop.")
@@ -166,6 +173,47 @@ def analyze(
                 analysis, stem, file.name, attrs, seed=seed, venue=venue, with_overview=True
             )
             for path in (*files, write_report(out, venue)):
+                print("Wrote", path, file=sys.stderr)
+
+
+@app.command()
+def chaos(
+    checkpoints: Annotated[
+        list[Path],
+        typer.Argument(
+            help="Checkpoints (.pt, .safetensors, .npy, .npz), or runs or a sweep's folder with "
+            "kept weights. Those of one width are replicas, and several widths give a rate.",
+            show_default=False,
+        ),
+    ],
+    initial: Annotated[
+        list[Path] | None,
+        _option("The weights before training: one for each checkpoint, or one for each width."),
+    ] = None,
+    increments: Annotated[bool, _option("Test the change from the start.", "--increments")] = False,
+    step: Annotated[
+        int | None, _option("Of runs, the kept step to test. Default: the last.")
+    ] = None,
+    as_json: Annotated[bool, _option("Print JSON.", "--json")] = False,
+    out: Annotated[
+        Path | None, _option("Also write a report, JSON, tables and figures to this folder.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Of the shuffles.", min=0)] = 0,
+    venue: VenueOption = "icml",
+) -> None:
+    """Test whether the entries of each weight matrix are independent, and measure how far not."""
+    with _one_line_errors():
+        from sgnstats.experiment import chaos as command
+        from sgnstats.experiment.checkpoints import read_families
+
+        families = read_families(checkpoints, initial or [], step)
+        findings = [command.examine(family, increments, seed) for family in families]
+        record = command.as_record(findings, seed)
+        print(command.as_json(record) if as_json else command.as_text(record))
+        if out is not None:
+            from sgnstats.experiment.folder import write_report
+
+            for path in (*command.write(findings, record, out, venue), write_report(out, venue)):
                 print("Wrote", path, file=sys.stderr)
 
 

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from scipy import signal
+from typer.testing import CliRunner
+
+from sgnstats.cli import app
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -46,6 +49,15 @@ def public_data():
     if "SGNSTATS_DATA" not in os.environ:
         pytest.skip("SGNSTATS_DATA does not name the folder of public data sets")
     return Path(os.environ["SGNSTATS_DATA"])
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command line in a fresh folder."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(
+        app, list(map(str, arguments)), catch_exceptions=False
+    )
 
 
 @pytest.fixture

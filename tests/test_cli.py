@@ -7,20 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 import sgnstats as sgn
-from sgnstats.cli import app
 from sgnstats.experiment.config import grid, read_settings
 from sgnstats.workloads.settings import MODELS
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda *arguments: CliRunner().invoke(
-        app, list(map(str, arguments)), catch_exceptions=False
-    )
 
 
 def test_the_default_run(cli, tmp_path):

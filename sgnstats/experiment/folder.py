@@ -8,6 +8,7 @@ from typing import Any
 from sgnstats._version import __version__
 from sgnstats.analysis import Analysis, analyze
 from sgnstats.analysis.result import plain
+from sgnstats.experiment.chaos import CHAOS_VERSION
 from sgnstats.experiment.identity import digest_of
 from sgnstats.experiment.sweep import sweep_table
 from sgnstats.plot import figures, save_figure
@@ -59,17 +60,15 @@ def write_record(
     ]
 
 
-def _read_record(path: Path) -> dict[str, Any] | None:
+def _read_record(
+    path: Path, mark: str = "sgnstats_record", version: int = RECORD_VERSION
+) -> dict[str, Any] | None:
     """None for any other file."""
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-    return (
-        record
-        if isinstance(record, dict) and record.get("sgnstats_record") == RECORD_VERSION
-        else None
-    )
+    return record if isinstance(record, dict) and record.get(mark) == version else None
 
 
 def _recorder_files(folder: Path) -> list[Path]:
@@ -128,11 +127,16 @@ def write_report(folder: Path, venue: str = "icml") -> Path:
         except ValueError as error:
             skipped.append(f"{source.name}: {error}")
     records = {p.stem: record for p in sorted(folder.glob("*.json")) if (record := _read_record(p))}
+    chaos_records = {
+        path.stem: record
+        for path in sorted(folder.glob("chaos-*.json"))
+        if (record := _read_record(path, "sgnstats_chaos", CHAOS_VERSION))
+    }
     swept = sweep_table(folder)
-    if not records and swept.empty:
+    if not records and not chaos_records and swept.empty:
         raise ValueError(
             " ".join(
                 [f"{folder} holds no noise file, analysis or sweep to report on.", *skipped[:1]]
             )
         )
-    return write_page(folder, records, swept, skipped, venue)
+    return write_page(folder, records, chaos_records, swept, skipped, venue)

@@ -39,4 +39,5 @@ def run_name(settings: Settings, digest: Digest = digest_of) -> str:
 
 def derived_seed(settings: Settings, digest: Digest) -> int:
     """The same for a run whatever else the grid holds, and unrelated between runs."""
-    return int(_identity(settings, digest)[:12], 16)
+    same_training = settings.model_copy(update={"keep_weights": False})
+    return int(_identity(same_training, digest)[:12], 16)

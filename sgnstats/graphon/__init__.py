@@ -7,7 +7,7 @@ from sgnstats.graphon.kernels import discretise, sample_graph
 from sgnstats.graphon.limit import gradient_flow, mckean_vlasov
 from sgnstats.graphon.noise import capture_noise
 from sgnstats.graphon.objectives import Objective, density, entropy, ergm, objective, potts
-from sgnstats.stats.independence.chaos import chaos_test
+from sgnstats.stats.chaos.api import chaos_test
 
 __all__ = [
     "Objective",

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from sgnstats._checks import Rng, as_seed, count
 from sgnstats.graphon.kernels import as_kernel
 from sgnstats.graphon.objectives import Objective
+from sgnstats.graphon.objectives import objective as as_objective
 from sgnstats.store.schema import noise_dataset
 from sgnstats.tensors.directions import choose_coordinates, unit_vectors
 from sgnstats.tensors.rows import pieces
@@ -31,6 +32,7 @@ def capture_noise(
     It is computed in float64. The other arguments and the result are those of
     :func:`sgnstats.capture_noise`, with the n² entries as the parameters.
     """
+    objective = as_objective(objective)
     w, seed = as_kernel(weights, "weights", device).detach().double(), as_seed(rng)
     if w.ndim != 2:
         raise ValueError(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sgnstats._checks import Rng, as_seed, count
 from sgnstats.graphon.kernels import as_kernel
-from sgnstats.graphon.terms import Density, Entropy, Function, Potts, Term
+from sgnstats.graphon.terms import Density, Entropy, Function, Potts, SampledFunction, Term
 
 
 class Objective:
@@ -88,7 +88,8 @@ class Objective:
             length = max((term.n_vertices for _, term in self.terms), default=0)
             if not length:
                 raise ValueError(
-                    "batch_size needs a density of 3 or more vertices; this objective has nothing to sample."
+                    "This objective has nothing to sample: batch_size needs a density of 3 or more "
+                    "vertices, or objective(function, per_tuple=...)."
                 )
             shape = len(stack), count("batch_size", batch_size), length
             tuples = torch.randint(stack.shape[-1], shape, generator=generator, device=stack.device)
@@ -147,13 +148,26 @@ def entropy() -> Objective:
     return Objective([(1, Entropy())])
 
 
-def objective(function: Callable[[Tensor], Tensor]) -> Objective:
-    """A torch function from one matrix to one number. Its derivative comes from autograd."""
+def objective(
+    function: Callable[[Tensor], Tensor], *, per_tuple: Callable[..., Tensor] | None = None
+) -> Objective:
+    """A torch function from one matrix to one number. Its derivative comes from autograd.
+
+    For SGD and gradient noise, give also ``per_tuple(W, i, j, ...)``. It takes a tensor of vertices
+    for each place in a tuple, and returns each tuple's value. The mean over all tuples, with
+    repeated vertices, must be ``function(W)``; that is checked on first use.
+
+    >>> paths = objective(lambda W: (W @ W).mean() / len(W), per_tuple=lambda W, i, j, k: W[i, j] * W[j, k])
+    >>> paths.derivative(np.full((50, 50), 0.5), batch_size=8, rng=0).mean().round(9).item()
+    1.0
+    """
     if not callable(function):
         raise TypeError(
             f"Expected an objective, such as density(graph), or a torch function; got "
             f"{type(function).__name__}."
         )
+    if per_tuple is not None:
+        return Objective([(1, SampledFunction(function, per_tuple))])
     return function if isinstance(function, Objective) else Objective([(1, Function(function))])
 
 

@@ -4,6 +4,7 @@ A derivative is n² times the Euclidean gradient, made symmetric. It may be of a
 broadcasts to the stack, and the caller may overwrite it.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from sgnstats.graphon.contraction import Edges, average, is_square
 
 MAX_EDGES = 40
+_N_CHECKS = 32  # batches on which a user's sampled derivative is compared with the exact one
 
 
 class Term(ABC):
@@ -149,7 +151,72 @@ class Function(Term):
         return torch.stack(values).reshape(len(w))
 
     def derivative(self, w: Tensor) -> Tensor:
-        with torch.enable_grad():
-            leaf = w.detach().requires_grad_()
-            (gradient,) = torch.autograd.grad(self.value(leaf).sum(), leaf)
-        return (gradient + gradient.mT).mul_(w.shape[-1] ** 2 / 2)
+        return _autograd_derivative(self.value, w)
+
+
+class SampledFunction(Function):
+    """A function that is the mean of ``per_tuple(W, i, j, ...)`` over all tuples of vertices."""
+
+    def __init__(
+        self, function: Callable[[Tensor], Tensor], per_tuple: Callable[..., Tensor]
+    ) -> None:
+        super().__init__(function)
+        self.per_tuple = per_tuple
+        parameters = inspect.signature(per_tuple).parameters.values()
+        required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        self.n_vertices = len(required) - 1
+        if self.n_vertices < 1:
+            raise ValueError(
+                "per_tuple takes the matrix and then one argument for each vertex, as in "
+                "lambda W, i, j, k: W[i, j] * W[j, k] * W[k, i]."
+            )
+        self.checked_sizes: set[int] = set()
+
+    def sampled(self, w: Tensor, tuples: Tensor) -> Tensor:
+        if w.shape[-1] not in self.checked_sizes:
+            self._require_unbiased(w[0])
+            self.checked_sizes.add(w.shape[-1])
+        return self._sampled(w, tuples)
+
+    def _sampled(self, w: Tensor, tuples: Tensor) -> Tensor:
+        def means(stack: Tensor) -> Tensor:
+            values = [
+                self.per_tuple(matrix, *batch.T[: self.n_vertices])
+                for matrix, batch in zip(stack, tuples, strict=True)
+            ]
+            if not all(isinstance(v, Tensor) and v.shape == tuples.shape[1:2] for v in values):
+                raise ValueError(
+                    "per_tuple must return a torch tensor of one value for each tuple."
+                )
+            return torch.stack(values).mean(1)
+
+        return _autograd_derivative(means, w)
+
+    def _require_unbiased(self, like: Tensor) -> None:
+        """Otherwise the noise would hold the two functions' difference.
+
+        Both derivatives are compared at a random matrix, along the exact one and a constant.
+        """
+        n = len(like)
+        generator = torch.Generator(like.device).manual_seed(0)
+        uniform = torch.rand(1, n, n, generator=generator, dtype=like.dtype, device=like.device)
+        w = 0.25 + (uniform + uniform.mT) / 4
+        exact = self.derivative(w).flatten()
+        directions = torch.stack([exact, torch.ones_like(exact)])
+        shape = _N_CHECKS, 1, max(1000, 4 * n), self.n_vertices
+        batches = torch.randint(n, shape, generator=generator, device=like.device)
+        found = torch.stack([directions @ self._sampled(w, batch).flatten() for batch in batches])
+        rounding = 1e-3 * directions.abs() @ exact.abs()
+        allowed = 7 * found.std(0) / _N_CHECKS**0.5 + rounding
+        if bool(((found.mean(0) - directions @ exact).abs() > allowed).any()):
+            raise ValueError(
+                f"The mean of per_tuple over all tuples must be {self.name}, and their derivatives "
+                "differ. Vertices are drawn uniformly and may repeat."
+            )
+
+
+def _autograd_derivative(values: Callable[[Tensor], Tensor], w: Tensor) -> Tensor:
+    with torch.enable_grad():
+        leaf = w.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(values(leaf).sum(), leaf)
+    return (gradient + gradient.mT).mul_(w.shape[-1] ** 2 / 2)

@@ -1,5 +1,6 @@
 """Plots that take ``ax=`` and return it, and figures made of them."""
 
+from sgnstats.plot.chaos import chaos_effects, chaos_rate
 from sgnstats.plot.distribution import histogram, qq
 from sgnstats.plot.figures import overview, qq_grid, tail_grid
 from sgnstats.plot.files import save_figure
@@ -9,6 +10,8 @@ from sgnstats.plot.systems import explanation, heatmap, phase_portrait
 from sgnstats.plot.tail import hill, mean_residual_life, survival
 
 __all__ = [
+    "chaos_effects",
+    "chaos_rate",
     "explanation",
     "heatmap",
     "hill",

@@ -41,6 +41,7 @@ def _sentences(record: dict[str, Any], known: dict[str, Any]) -> Iterator[str]:
     if "config" in known:
         s = json.loads(known["config"])
         shape = ", ".join(f"{key} {s[key]}" for key in ("width", "depth", "dropout") if s.get(key))
+        shape += ", mean-field" * (s.get("parametrisation") == "mean-field")
         decay = f", weight decay {s['weight_decay']:g}" if s.get("weight_decay") else ""
         decay += ", on a cosine schedule" * (s.get("schedule") == "cosine")
         yield (

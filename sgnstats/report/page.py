@@ -1,6 +1,5 @@
 """The report of a folder: verdicts first, then figures, tables and methods."""
 
-import base64
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,10 @@ import pandas as pd
 
 from sgnstats.analysis.rows import summary_row
 from sgnstats.plot import save_figure
+from sgnstats.report.chaos import chaos_sections
 from sgnstats.report.methods import methods, statistics
+from sgnstats.report.section import section
 from sgnstats.store.atomic import write_text
-from sgnstats.store.export import cell, latex, write_csv
 
 _WORDS = {
     "heavy": "The tail is heavy: over the observed range it falls as a power with index below 2.",
@@ -60,7 +60,6 @@ _NUMBERS = {
     **dict.fromkeys(["n_tail", "n_half"], "Int64"),
 }
 _OPTIONAL = ("gaussian_ratio", "n_half", "gaussian_pvalue")
-_MOST_ROWS = 300  # on the page; the files hold all
 
 
 def _tables(name: str, record: dict[str, Any]) -> dict[str, pd.DataFrame]:
@@ -97,31 +96,7 @@ def _titled(table: pd.DataFrame) -> pd.DataFrame:
 def _section(
     folder: Path, name: str, figures: dict[str, Path], tables: dict[str, pd.DataFrame], **text: Any
 ) -> dict[str, Any]:
-    shown = []
-    for kind, table in tables.items():
-        stem = folder / "tables" / f"{name}-{kind}"
-        write_csv(table, Path(f"{stem}.csv"))
-        write_text(f"{stem}.tex", latex(table))
-        part = table.drop(columns="run", errors="ignore").head(_MOST_ROWS)
-        shown.append(
-            {
-                "caption": _TABLES[kind]
-                + (
-                    f" (the first {_MOST_ROWS} of {len(table)} rows)"
-                    if len(table) > _MOST_ROWS
-                    else ""
-                ),
-                "file": f"tables/{stem.name}",
-                "columns": [(str(title), part[title].dtype.kind in "fiu") for title in part],
-                "rows": [[cell(value) for value in row] for row in part.itertuples(index=False)],
-            }
-        )
-    images = [
-        (_CAPTIONS[kind], base64.b64encode(path.read_bytes()).decode())
-        for kind, path in figures.items()
-        if path.exists()
-    ]
-    return {"name": name, "figures": images, "tables": shown, **text}
+    return section(folder, name, figures, tables, _CAPTIONS | _TABLES, **text)
 
 
 def _record_section(folder: Path, name: str, record: dict[str, Any]) -> dict[str, Any]:
@@ -211,6 +186,7 @@ def _sweep_section(folder: Path, table: pd.DataFrame, venue: str) -> dict[str, A
 def write_page(
     folder: Path,
     records: dict[str, dict[str, Any]],
+    chaos_records: dict[str, dict[str, Any]],
     swept: pd.DataFrame,
     skipped: list[str],
     venue: str,
@@ -218,6 +194,9 @@ def write_page(
     """Write report.html, and each table to tables/ as LaTeX and CSV."""
     sections = [] if swept.empty else [_sweep_section(folder, swept, venue)]
     sections += [_record_section(folder, name, record) for name, record in records.items()]
+    title = "Gradient noise report" if sections else "Propagation of chaos report"
+    for name, record in chaos_records.items():
+        sections += chaos_sections(folder, name, record)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("sgnstats.report", ""),
         autoescape=True,
@@ -226,5 +205,5 @@ def write_page(
     )
     return write_text(
         folder / "report.html",
-        templates.get_template("page.html").render(sections=sections, skipped=skipped),
+        templates.get_template("page.html").render(title=title, sections=sections, skipped=skipped),
     )

@@ -13,12 +13,30 @@ from sgnstats.stats.samples import UnusableSample, along_axis, as_array
 
 R = TypeVar("R")
 STAGES = ("step", "batch_size")  # the dimensions that may stand before a sample's own
+KEPT_PREFIX = "weights:"  # before the name of a matrix that a run kept
+KEPT_STEP = "kept_step"  # its first dimension
 _SAMPLE_DIMS = ("draw", "example")
 _RARE_REUSE = 0.05  # the draws' slots over the examples, below which few draws share an example
 
 
 def is_dataset(x: Any) -> bool:
     return hasattr(x, "data_vars")
+
+
+def kept_weights(run: Any) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray] | None]:
+    """A run's matrices by name at its last kept step; and at its start, if that is another step."""
+    kept = {
+        name.removeprefix(KEPT_PREFIX): values
+        for name, values in run.data_vars.items()
+        if str(name).startswith(KEPT_PREFIX)
+    }
+    if not kept:
+        raise ValueError("This run holds no weights. Run it with keep_weights (--keep-weights).")
+    steps = np.atleast_1d(run[KEPT_STEP].values)
+    stacks = {name: w.values.reshape(len(steps), *w.shape[-2:]) for name, w in kept.items()}
+    end = {name: stack[-1] for name, stack in stacks.items()}
+    start = {name: stack[0] for name, stack in stacks.items()}
+    return end, start if steps[0] == 0 and len(steps) > 1 else None
 
 
 def dims_of(x: Any) -> tuple[str, ...]:

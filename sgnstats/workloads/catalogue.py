@@ -8,7 +8,7 @@ from torch import nn
 
 from sgnstats.workloads.datasets import load_data
 from sgnstats.workloads.examples import Examples, altered
-from sgnstats.workloads.networks import lenet, relu_net
+from sgnstats.workloads.networks import lenet, make_mean_field, relu_net
 from sgnstats.workloads.settings import EMBEDDINGS, GRAPH_MODELS, Settings
 from sgnstats.workloads.workload import Workload
 
@@ -52,6 +52,8 @@ _EXCEPTIONS: dict[tuple[str, str], dict[str, Any]] = {
 
 def build(settings: Settings, examples: Examples | None = None) -> Workload:
     """The model is initialised from torch's global generator."""
+    if settings.model != "mlp":
+        settings.require_unset("parametrisation")
     if settings.model in ("vin", "grid-cnn"):
         from sgnstats.workloads.planning import build_planner
 
@@ -87,7 +89,16 @@ def build(settings: Settings, examples: Examples | None = None) -> Workload:
     loss_fn = nn.CrossEntropyLoss() if examples.classifies else nn.MSELoss()
     # Belief propagation sorts the edges of a whole batch, which hides that graphs stay apart.
     separable = not settings.dropout and settings.model != "structure2vec-bp"
-    return Workload(settings, _model(settings, examples), loss_fn, examples, separable=separable)
+    workload = Workload(
+        settings, _model(settings, examples), loss_fn, examples, separable=separable
+    )
+    if settings.parametrisation == "mean-field":
+        if settings.optimizer == "adam":
+            raise ValueError("The mean-field rates are those of sgd and momentum, not of adam.")
+        assert isinstance(workload.model, nn.Sequential)
+        assert settings.width is not None
+        workload.rate_factors = make_mean_field(workload.model, settings.width)
+    return workload
 
 
 def _model(s: Settings, examples: Examples) -> nn.Module:

@@ -8,6 +8,7 @@ import xarray as xr
 from sgnstats import graphon
 from sgnstats._checks import choice
 from sgnstats.graphon.kernels import mirrored, require_size
+from sgnstats.store.kept import kept_dataset
 from sgnstats.store.schema import stack_steps
 from sgnstats.workloads.settings import Settings
 
@@ -30,6 +31,7 @@ def run_mantel(settings: Settings) -> xr.Dataset:
         "n_relabelled",
         "depth",
         "bias",
+        "parametrisation",
         "dropout",
         "optimizer",
         "weight_decay",
@@ -70,6 +72,8 @@ def run_mantel(settings: Settings) -> xr.Dataset:
             strict=True,
         )
     }
-    return stack_steps(captures).assign_attrs(
-        model=s.model, data="Mantel's problem", config=s.model_dump_json()
-    )
+    noise = stack_steps(captures)
+    if s.keep_weights:
+        kept = {0: start, **dict(zip(captures, path["weights"].values, strict=True))}
+        noise.update(kept_dataset({step: {"weights": w} for step, w in kept.items()}))
+    return noise.assign_attrs(model=s.model, data="Mantel's problem", config=s.model_dump_json())

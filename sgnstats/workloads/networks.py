@@ -4,6 +4,8 @@ from itertools import pairwise
 
 from torch import nn
 
+BASE_WIDTH = 8  # at which the mean-field scaling is He's start with one learning rate
+
 
 def relu_net(widths: list[int], *, bias: bool = True, dropout: float = 0.0) -> nn.Sequential:
     """Linear layers between the given widths, with a ReLU after each but the last."""
@@ -13,6 +15,29 @@ def relu_net(widths: list[int], *, bias: bool = True, dropout: float = 0.0) -> n
             layers += [nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])]
         layers.append(nn.Linear(fan_in, fan_out, bias=bias))
     return nn.Sequential(*layers)
+
+
+def make_mean_field(net: nn.Sequential, width: int) -> dict[str, float]:
+    """Start a ReLU net afresh in the mean-field scaling, and return each parameter's rate factor.
+
+    There a unit takes the mean (1/n) Σ W_ij x_j over the n units below it, W starts at order 1, and
+    its rate is n² between hidden layers and n elsewhere, so that it moves by order 1 at any width.
+    The net stores W / n, which turns those rates into n (first layer and hidden biases), 1 (between
+    hidden layers) and 1 / n (last layer).
+    """
+    ratio = width / BASE_WIDTH
+    layers = {name: layer for name, layer in net.named_children() if isinstance(layer, nn.Linear)}
+    factors = {}
+    for position, (name, layer) in enumerate(layers.items()):
+        fan_in_ratio = ratio if position > 0 else 1.0
+        fan_out_ratio = ratio if position < len(layers) - 1 else 1.0
+        nn.init.normal_(layer.weight, std=(2 / layer.in_features / fan_in_ratio) ** 0.5)
+        factors[f"{name}.weight"] = fan_out_ratio / fan_in_ratio
+        if layer.bias is not None:
+            # Means of centred weights vanish with width, and only the biases keep units apart.
+            nn.init.normal_(layer.bias, std=0.1)
+            factors[f"{name}.bias"] = fan_out_ratio
+    return factors
 
 
 def lenet(

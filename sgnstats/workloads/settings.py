@@ -36,6 +36,7 @@ class Settings(BaseModel):
     width: Positive | None = None
     depth: Positive | None = None
     bias: bool = True
+    parametrisation: Literal["standard", "mean-field"] = "standard"
     dropout: float = Field(0.0, ge=0, lt=1)
     features: Literal["global", "trees", "greedy", "random", "one-hot", "ports", "none"] | None = (
         None
@@ -53,6 +54,7 @@ class Settings(BaseModel):
     replace: bool = False
     n_projections: Count = 0
     coordinates: Count = 0
+    keep_weights: bool = False  # at the start and at the measured steps
     method: Literal["auto", "gram", "factored", "vectorised", "loop"] = "auto"
     memory_budget: float = Field(4e9, gt=0)
     seed: Annotated[int, Field(ge=0, lt=2**63, strict=True)] = 0

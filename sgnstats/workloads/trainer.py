@@ -16,6 +16,7 @@ from sgnstats.capture.data.batches import draw_batches
 from sgnstats.capture.data.source import Source
 from sgnstats.capture.data.sources import as_source
 from sgnstats.capture.isolation import draws_from_torch_only
+from sgnstats.store.kept import kept_dataset
 from sgnstats.store.schema import stack_steps
 from sgnstats.tensors.devices import resolve_device
 from sgnstats.tensors.generators import seeded_globals
@@ -58,13 +59,20 @@ def run_workload(
 ) -> tuple[xr.Dataset, Workload]:
     """The noise and the trained workload. ``examples`` stands in for ``settings.data``."""
     captures = {}
+    kept = {}
+
+    def keep(step: int, workload: Workload) -> None:
+        if settings.keep_weights:
+            kept[step] = weight_matrices(workload.model)
 
     def visit(step: int, workload: Workload) -> None:
         captures[step] = measure(workload).assign(evaluate(workload))
+        keep(step, workload)
 
-    workload, history = fit(settings, examples, visit, progress=progress)
+    workload, history = fit(settings, examples, visit, at_start=keep, progress=progress)
     noise, s = stack_steps(captures), workload.settings
     noise.update(workload.keep(workload.model) if workload.keep else {})
+    noise.update(kept_dataset(kept) if kept else {})
     noise["batch_loss"] = "training_step", history[:, 0]
     if workload.examples.classifies:
         noise["batch_accuracy"] = "training_step", history[:, 1]
@@ -73,14 +81,26 @@ def run_workload(
     ), workload
 
 
+def weight_matrices(model: torch.nn.Module) -> dict[str, np.ndarray]:
+    """Copies of the parameters of two or more dimensions. A kernel (out, in, ...) has ``out`` rows."""
+    return {
+        name: parameter.detach().flatten(1).cpu().numpy().copy()
+        for name, parameter in model.named_parameters()
+        if parameter.ndim >= 2
+    }
+
+
 def fit(
     settings: Settings,
     examples: Examples | None = None,
     visit: Visit | None = None,
     *,
+    at_start: Visit | None = None,
     progress: bool = False,
 ) -> tuple[Workload, np.ndarray]:
     """Train, and call ``visit(step, workload)`` at the steps of ``measure_at``.
+
+    ``at_start`` is called likewise before the first step, whether or not that is measured.
 
     Returns the workload, and each step's batch loss and accuracy.
     """
@@ -88,18 +108,29 @@ def fit(
     with seeded_globals(device, settings.seed):
         workload = build(settings, examples)
         workload.model.to(device)
+        if at_start:
+            at_start(0, workload)
         with torch.enable_grad():
             return workload, _train(workload, visit, progress)
 
 
 def _optimizer(workload: Workload) -> torch.optim.Optimizer:
     s = workload.settings
-    options: dict[str, Any] = {"lr": s.learning_rate, "weight_decay": s.weight_decay, "fused": True}
+    by_factor: dict[float, list[Tensor]] = {}
+    for name, parameter in workload.model.named_parameters():
+        by_factor.setdefault(workload.rate_factors.get(name, 1.0), []).append(parameter)
+    groups = [
+        {
+            "params": parameters,
+            "lr": (s.learning_rate or 0) * factor,
+            "initial_lr": (s.learning_rate or 0) * factor,
+            "weight_decay": (s.weight_decay or 0) / factor,  # every weight shrinks equally fast
+        }
+        for factor, parameters in by_factor.items()
+    ]
     if s.optimizer == "adam":
-        return torch.optim.Adam(workload.model.parameters(), **options)
-    return torch.optim.SGD(
-        workload.model.parameters(), momentum=0.9 * (s.optimizer == "momentum"), **options
-    )
+        return torch.optim.Adam(groups, fused=True)
+    return torch.optim.SGD(groups, momentum=0.9 * (s.optimizer == "momentum"), fused=True)
 
 
 def _source(workload: Workload, data: Any) -> Source:
@@ -191,9 +222,8 @@ def _train(workload: Workload, visit: Visit | None, progress: bool) -> np.ndarra
             visit(step, workload)
         if step < n_steps:
             if s.schedule == "cosine":
-                optimizer.param_groups[0]["lr"] = (
-                    (s.learning_rate or 0) * (1 + cos(pi * step / n_steps)) / 2
-                )
+                for group in optimizer.param_groups:
+                    group["lr"] = group["initial_lr"] * (1 + cos(pi * step / n_steps)) / 2
             loss, log[step] = _scores(workload, source, next(batches))
             optimizer.zero_grad()
             loss.backward()

@@ -1,7 +1,7 @@
 """What the trainer needs to know of a model and its task."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import xarray as xr
 from torch import nn
@@ -23,4 +23,5 @@ class Workload:
     prepare: Callable[[int, "Workload"], None] | None = (
         None  # before a step; may replace the examples
     )
+    rate_factors: dict[str, float] = field(default_factory=dict)  # by parameter; otherwise 1
     keep: Callable[[nn.Module], xr.Dataset] | None = None  # of the trained model, with the noise

@@ -1,182 +1,181 @@
-"""Are the entries of 2 × 2 submatrices of trained weights independent, and more so when wide?"""
+"""Does the dependence between a trained matrix's entries vanish as the net widens, and how fast?"""
 
 from collections.abc import Iterator
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 import sgnstats as sgn
-from sgnstats import graphon
 from sgnstats.plot.facets import lines, shared_legend
-from sgnstats.workloads.mantel import mantel_objective
-from sgnstats.workloads.settings import Settings
-from sgnstats.workloads.trainer import evaluate, fit
+from sgnstats.stats.chaos.effect import SquaredEffect
+from sgnstats.stats.chaos.rate import ChaosRate, rate_of_estimates
 from studies.common import (
     GUIDE,
     Datasets,
     Figures,
     Results,
     Row,
-    cached_data,
     each,
     log_x,
     panels,
     part,
     results,
     seeds,
-    spread,
 )
+from studies.propagation_of_chaos.training import N_STEPS, graphon_end, trained_net
 
-SIDE = (
-    256  # every test has SIDE / 2 submatrices: narrow nets bring replicas, and wide ones a corner
-)
-KINDS = [
-    "weights",
-    "increments",
-    "independent control",
-    "planted control",
-    "weights given the labels",
-]
+TITLES = {"fashion-mnist": "Fashion-MNIST", "cifar10-subset": "CIFAR-10 subset (JPEG)"}
+NET = ["data", "parametrisation"]
+DILUTED = "increments on a fresh start"
+N_SPLITS = 4  # random sets of submatrices in the paper's protocol
 
 
-def _tests(
-    quick: bool, after: np.ndarray, before: np.ndarray, seed: int, labels: Any = None
-) -> Iterator[Row]:
-    rng, (r, height, width) = np.random.default_rng(seed), after.shape
-    for split in range(2 if quick else 10):
-        independent = rng.choice(after.ravel(), after.shape)
-        planted = (
-            independent
-            + after.std()
-            * (rng.normal(size=(r, height, 1)) + rng.normal(size=(r, 1, width)))
-            / 2**0.5
-        )
-        if labels is not None:  # a symmetric matrix gives half as many submatrices
-            independent, planted = (w[:, : height // 2] for w in (independent, planted))
-        cases = [
-            (after, {"initial": before}),
-            (after, {"initial": before, "increments": True}),
-            (independent, {}),
-            (planted, {}),
-        ]
-        for kind, (w, options) in zip(
-            KINDS, cases + [(after, {"labels": labels})] * (labels is not None), strict=False
-        ):
-            test = sgn.chaos_test(
-                w, n_splits=1, n_resamples=19 if quick else 199, rng=rng, **options
-            )
-            yield {
-                "tested": kind,
-                "split": split,
-                "pvalue": test.pvalue,
-                "n_samples": test.n_samples,
-                "moved": test.moved,
-            }
+def _effect(w: np.ndarray, rng: np.random.Generator, **options: Any) -> Row:
+    test = sgn.chaos_test(w, rng=rng, **options)
+    estimate = {f"theta_{name}": value for name, value in asdict(test.squared_effect).items()}
+    return {"pvalue": test.pvalue, "effect": test.effect, **test.parts, **estimate}
 
 
-def network(quick: bool, data: str, width: int, seed: int) -> Iterator[Row]:
-    states: dict[bool, list[list[np.ndarray]]] = {False: [], True: []}
+def _papers_pvalues(quick: bool, w: np.ndarray, rng: np.random.Generator, **options: Any) -> Row:
+    resamples = 19 if quick else 199
+    return {
+        f"dhsic_{split}": sgn.chaos_test(
+            w, method="dhsic", n_splits=1, n_resamples=resamples, rng=rng, **options
+        ).pvalue
+        for split in range(N_SPLITS)
+    }
 
-    def visit(step: int, workload: Any) -> None:
-        matrices = [
-            p.detach().cpu().numpy()[:SIDE].copy()
-            for p in workload.model.parameters()
-            if p.ndim == 2
-        ]
-        states[step > 0].append(matrices[:-1])  # the last layer has only ten rows
 
-    n_steps = 20 if quick else 1500
-    for replica in range(1 if quick else max(1, SIDE // width)):
-        settings = Settings(
-            model="mlp",
-            width=width,
-            depth=5,
-            learning_rate=0.1,
-            n_steps=n_steps,
-            measure_at=(0, n_steps),
-            seed=100 * seed + replica,
-        )
-        workload = fit(settings, cached_data(data), visit)[0]
-    accuracy = evaluate(workload)["test_accuracy"]
-    for layer in range(4):
-        after, before = (
-            np.stack([matrices[layer] for matrices in states[late]]) for late in (True, False)
-        )
-        yield from (
-            {"layer": layer + 1, "test_accuracy": accuracy, **row}
-            for row in _tests(quick, after, before, 10 * (width + seed) + layer)
-        )
+def network(quick: bool, data: str, parametrisation: str, width: int, seed: int) -> Iterator[Row]:
+    net = trained_net(quick, data, parametrisation, width, seed)
+    rng = np.random.default_rng([width, seed])
+    for layer, (before, after) in enumerate(zip(net.before, net.after, strict=True), 1):
+        change = after - before
+        # What the weights would be if the start only diluted the increments.
+        diluted = rng.permutation(before.ravel()).reshape(before.shape) + change
+        known = {
+            "layer": layer,
+            "test_accuracy": net.test_accuracy,
+            "moved": float(np.sqrt(np.mean(change**2)) / before.std()),
+        }
+        matrices = {"weights": after, "increments": change, DILUTED: diluted, "start": before}
+        for tested, w in matrices.items():
+            row = {**known, "tested": tested, **_effect(w, rng)}
+            # The last layer has too few rows for the paper's protocol.
+            is_papers = tested != DILUTED and layer < len(net.after)
+            yield row | (_papers_pvalues(quick, w, rng) if is_papers else {})
 
 
 def graphon_sgd(quick: bool, width: int, seed: int) -> Iterator[Row]:
-    labels = np.arange(width) % 2
-    start = np.array([[0.2, 0.4], [0.4, 0.9]], np.float32)[np.ix_(labels, labels)]
-    n_replicas = 2 if quick else 2 * SIDE // width
-    path = graphon.sgd(
-        mantel_objective(),
-        start,
-        step_size=0.005,
-        n_steps=100,
-        noise_scale=0.2,
-        batch_size=8,
-        n_replicas=n_replicas,
-        save=1,
-        rng=width + seed,
-    )
-    yield from _tests(quick, path["weights"].values[-1], start, width + seed, labels)
+    w, labels = graphon_end(width, seed)
+    rng = np.random.default_rng([width, seed])
+    for tested, given in (("weights", None), ("weights given the labels", labels)):
+        yield {
+            "tested": tested,
+            **_effect(w, rng, labels=given),
+            **_papers_pvalues(quick, w, rng, labels=given),
+        }
 
 
 def run(quick: bool) -> Results:
-    axes = {"width": [16, 32] if quick else [32, 64, 128, 256, 512], "seed": seeds(quick, 3)}
+    axes = {"width": [32, 48] if quick else [32, 64, 128, 256, 512, 1024], "seed": seeds(quick)}
     return results(
         each(
             network,
             quick,
-            data=["digits"] if quick else ["fashion-mnist", "cifar10-subset"],
+            data=["digits"] if quick else TITLES,
+            parametrisation=N_STEPS,
             **axes,
         ),
         each(graphon_sgd, quick, **axes),
     )
 
 
-def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
-    nets, titles = (
-        part(table, "network"),
-        {"fashion-mnist": "Fashion-MNIST", "cifar10-subset": "CIFAR-10 subset (JPEG)"},
-    )
-    figure, axes = panels(
-        nets["data"].nunique() + 1, 4, 1.4 * nets["data"].nunique() + 1.8, sharey=True
-    )
-    groups = [
-        (f"{titles.get(data, data)}\nlayer {layer}", rows)
-        for (data, layer), rows in nets.groupby(["data", "layer"], sort=False)
-    ]
-    for ax, (title, rows) in zip(
-        axes.flat, [*groups, ("Graphon SGD", part(table, "graphon_sgd"))], strict=False
-    ):
-        lines(
-            rows,
-            "width",
-            "pvalue",
-            "tested",
-            ax,
-            errorbar=("pi", 50),
-            hue_order=KINDS,
-            style_order=KINDS,
-        )
-        ax.axhline(0.05, **GUIDE)
-        ax.set(yscale="log", title=title, xlabel="Width", ylabel="$p$-value")
-        log_x(ax, rows["width"])
-    for ax in axes[-1, 1:]:
-        ax.remove()
+def _rate(rows: pd.DataFrame) -> ChaosRate:
+    columns = [f"theta_{field.name}" for field in fields(SquaredEffect)]
+    estimates = {
+        width: [SquaredEffect(*values) for values in at_width[columns].to_numpy()]
+        for width, at_width in rows.groupby("width")
+    }
+    return rate_of_estimates(estimates, rows["tested"].iloc[0])
+
+
+def _rates_figure(nets: pd.DataFrame) -> Any:
+    groups = list(nets.groupby(NET, sort=False))
+    figure, axes = panels(2, len(groups), 4.2, sharex=True, sharey="row")
+    for column, ((data, parametrisation), rows) in zip(axes.T, groups, strict=True):
+        for ax, tested in zip(column, ("weights", "increments"), strict=True):
+            layers = rows[rows["tested"] == tested].groupby("layer")
+            sgn.plot.chaos_rate({f"layer {layer}": _rate(own) for layer, own in layers}, ax=ax)
+            for line in ax.get_legend_handles_labels()[0]:  # the exponents are in the table
+                line.set_label(line.get_label().split(":")[0])
+            ax.set(ylabel=f"Effect of the {tested}")
+            ax.label_outer()
+        column[0].set_title(f"{TITLES.get(data, data)}\n{parametrisation}")
+        column[1].tick_params(axis="x", labelrotation=45)
     shared_legend(figure)
-    yield "propagation_of_chaos", figure
+    return figure
+
+
+def _pvalues(ax: Any, rows: pd.DataFrame, kinds: list[str]) -> None:
+    splits = [f"dhsic_{split}" for split in range(N_SPLITS)]
+    long = rows.melt(["width", "tested"], splits, value_name="p").dropna()
+    lines(long, "width", "p", "tested", ax, errorbar=("pi", 50), hue_order=kinds, style_order=kinds)
+    ax.axhline(0.05, **GUIDE)
+    ax.set(yscale="log", xlabel="Width", ylabel="$p$-value of dHSIC")
+    log_x(ax, rows["width"])
+
+
+def _pvalues_figure(nets: pd.DataFrame) -> Any:
+    groups = list(nets.groupby(NET, sort=False))
+    figure, axes = panels(1, len(groups), 2.2, sharey=True)
+    for ax, ((data, parametrisation), rows) in zip(axes, groups, strict=True):
+        _pvalues(ax, rows.query("2 <= layer <= 4"), ["weights", "increments", "start"])
+        ax.set_title(f"{TITLES.get(data, data)}\n{parametrisation}")
+        ax.tick_params(axis="x", labelrotation=45)
+    shared_legend(figure)
+    return figure
+
+
+def _graphon_figure(rows: pd.DataFrame) -> Any:
+    figure, (left, right) = panels(1, 2, 2.2)
+    rates = {tested: _rate(own) for tested, own in rows.groupby("tested", sort=False)}
+    sgn.plot.chaos_rate(rates, ax=left)
+    _pvalues(right, rows, list(rates))
+    right.get_legend().set_title(None)
+    return figure
+
+
+def draw(table: pd.DataFrame, datasets: Datasets, venue: str) -> Figures:
+    nets = part(table, "network")
+    yield "propagation_of_chaos", _rates_figure(nets)
+    yield "propagation_of_chaos_pvalues", _pvalues_figure(nets)
+    yield "propagation_of_chaos_graphon", _graphon_figure(part(table, "graphon_sgd"))
+
+
+def _exponent(rows: pd.DataFrame) -> str:
+    rate = _rate(rows)
+    if rate.verdict == "absent":
+        return "none"
+    return f"{rate.exponent:.2f} ({rate.ci[0]:.2f} to {rate.ci[1]:.2f})"
 
 
 def summarise(table: pd.DataFrame) -> Iterator[Any]:
-    rows = table.fillna({"data": "graphon"}).assign(rejected=table["pvalue"] <= 0.05)
-    yield rows.pivot_table("rejected", ["data", "tested"], "width")
-    yield spread(
-        rows.query("tested == 'weights'"), ["data", "width"], "moved", "test_accuracy", "n_samples"
+    nets = part(table, "network")
+    every = table.fillna({"data": "graphon", "parametrisation": "", "layer": 0})
+    by_layer = [*NET, "layer", "tested"]
+    exponents = {key: _exponent(rows) for key, rows in every.groupby(by_layer, sort=False)}
+    yield pd.Series(exponents).unstack()
+    yield every.query("tested != 'start'").pivot_table("effect", by_layer, "width")
+    weights = nets.query("tested == 'weights'")
+    yield weights.pivot_table("moved", [*NET, "layer"], "width")
+    yield weights.pivot_table("test_accuracy", NET, "width")
+    widest = nets[nets["width"] == nets["width"].max()].query("tested in ('weights', 'increments')")
+    yield widest.groupby(by_layer)[["rows", "columns", "low_rank", "scale"]].mean()
+    papers = every.filter(like="dhsic_")
+    rejected = every.assign(
+        moments=every["pvalue"] <= 0.05, dhsic=(papers <= 0.05).where(papers.notna()).mean(axis=1)
     )
+    yield rejected.groupby([*NET, "tested"])[["moments", "dhsic"]].mean()

@@ -139,3 +139,50 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=cause):
             call()
+
+
+def own_triangles(W):
+    return torch.trace(W @ W @ W) / len(W) ** 3
+
+
+def own_triangle(W, i, j, k):
+    return W[i, j] * W[j, k] * W[k, i]
+
+
+def test_a_users_sampled_derivative_averages_to_the_exact_one_over_all_tuples(rng):
+    w = torch.tensor(rng.random((1, 6, 6)), device=DEVICE)
+    w = (w + w.mT) / 2
+    ((_, term),) = graphon.objective(own_triangles, per_tuple=own_triangle).terms
+    tuples = torch.tensor([list(itertools.product(range(6), repeat=4))], device=DEVICE)
+    expected = graphon.density(nx.complete_graph(3)).derivative(w)
+    torch.testing.assert_close(term.sampled(w, tuples), expected)
+
+
+def test_a_users_objective_has_noise_and_descends():
+    squares = graphon.objective(lambda W: (W**2).mean(), per_tuple=lambda W, i, j: W[i, j] ** 2)
+    n, batch_size = 20, 4
+    noise = graphon.capture_noise(squares, np.full((n, n), 0.5), batch_size=batch_size, rng=0)
+    # A tuple's gradient is 1/2 on two entries, or 1 on the diagonal, and their mean is 1 / n² on all.
+    variance = ((1 + 1 / n) / 2 - 1 / n**2) / batch_size
+    assert float((noise["norm"] ** 2).mean()) == pytest.approx(variance, rel=0.03)
+    mixed = squares - 0.4 * graphon.density(nx.complete_graph(2))
+    start = np.full((n, n), 0.9)
+    path = graphon.sgd(
+        mixed, start, step_size=0.01, n_steps=400, batch_size=200, n_replicas=2, rng=0
+    )
+    assert float(path["weights"][-1].mean()) == pytest.approx(0.2, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("per_tuple", "cause"),
+    [
+        (None, "per_tuple="),
+        (lambda W, i, j, k: own_triangle(W, i, j, k) * 1.1, "derivatives differ"),
+        (lambda W, i, j, k: W[i, j] * W[j, k], "derivatives differ"),
+        (lambda W, i, j, k: own_triangle(W, i, j, k).sum(), "one value for each tuple"),
+        (lambda W: W, "one argument for each vertex"),
+    ],
+)
+def test_a_per_tuple_that_does_not_match_is_refused(per_tuple, cause):
+    with pytest.raises(ValueError, match=cause):
+        graphon.capture_noise(graphon.objective(own_triangles, per_tuple=per_tuple), np.eye(30))

@@ -104,3 +104,46 @@ def test_a_draw_by_another_thread_is_not_taken_for_a_random_model():
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: random.random() and None):
         disturbed = sgn.train("mlp", width=8, n_train=100, **QUICK)
     assert disturbed.identical(usual)
+
+
+def test_kept_weights_are_those_of_the_steps_and_change_nothing():
+    options = {"model": "lenet", "n_steps": 6, "measure_at": [3, 6], "n_draws": 20}
+    noise, workload = run_workload(
+        parse_settings({**options, "keep_weights": True, "device": "cpu"})
+    )
+    plain, _ = run_workload(parse_settings({**options, "device": "cpu"}))
+    assert noise["kept_step"].values.tolist() == [0, 3, 6]
+    assert np.array_equal(noise["norm"], plain["norm"])
+    kernel = workload.model[3].weight.detach().flatten(1)
+    assert np.array_equal(noise["weights:3.weight"][-1], kernel)
+    assert 0 < sgn.chaos_test(noise, rng=0).table["moved"].max() < 0.5
+    with pytest.raises(ValueError, match="keep_weights"):
+        sgn.chaos_test(plain)
+
+
+def test_only_mean_field_weights_move_as_far_at_any_width():
+    def moved(parametrisation, width):
+        run = sgn.train(
+            "mlp",
+            parametrisation=parametrisation,
+            width=width,
+            depth=3,
+            learning_rate=0.1,
+            n_steps=400,
+            measure_at=[400],
+            n_draws=20,
+            method="loop",
+            keep_weights=True,
+        )
+        assert run["test_accuracy"][-1] > 0.9
+        start, end = run["weights:3.weight"].values
+        return (end - start).std() / start.std()
+
+    assert moved("standard", 512) < 0.6 * moved("standard", 64)
+    assert moved("mean-field", 512) == pytest.approx(moved("mean-field", 64), rel=0.3)
+    for other, cause in (
+        ({"model": "gcn"}, "does not apply"),
+        ({"optimizer": "adam"}, "not of adam"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            sgn.train(**{"model": "mlp", **other}, parametrisation="mean-field")
