@@ -65,12 +65,6 @@ JOBS = {
         VECTORS,
         "sgn.independence_test(*x.T[:3])",
     ),
-    "chaos_test": (
-        "rows and columns",
-        (100, 1000, 3200),
-        "w = rng.gumbel(size=(n, n))",
-        "sgn.chaos_test(w)",
-    ),
     "analyze": ("values", VALUES, SAMPLE, "sgn.analyze(x)"),
     "plot.qq": ("values", VALUES, AX + SAMPLE, "sgn.plot.qq(x, 'chi2', ax=Figure().subplots())"),
     "plot.overview, saved": (

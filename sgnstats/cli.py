@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from sgnstats._version import __version__
 
@@ -176,7 +177,30 @@ def analyze(
                 print("Wrote", path, file=sys.stderr)
 
 
-@app.command()
+class _InitialTakesSeveral(TyperCommand):
+    """``end*.pt --initial start*.pt`` would otherwise make checkpoints of all starts but one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flags = {name for p in self.params if getattr(p, "is_flag", False) for name in p.opts}
+        explicit = []
+        option = ""  # the last one seen
+        awaits_value = has_checkpoint = False
+        for word in args:
+            if word.startswith("-"):
+                option = word.partition("=")[0]
+                awaits_value = word == option and word not in flags
+            elif awaits_value:
+                awaits_value = False
+            elif option == "--initial" and has_checkpoint:
+                explicit.append(option)
+            else:
+                has_checkpoint = True
+                option = ""
+            explicit.append(word)
+        return super().parse_args(ctx, explicit)
+
+
+@app.command(cls=_InitialTakesSeveral)
 def chaos(
     checkpoints: Annotated[
         list[Path],
@@ -188,9 +212,15 @@ def chaos(
     ],
     initial: Annotated[
         list[Path] | None,
-        _option("The weights before training: one for each checkpoint, or one for each width."),
+        _option(
+            "The weights before training: a file for each checkpoint, in order, or for each width."
+        ),
     ] = None,
     increments: Annotated[bool, _option("Test the change from the start.", "--increments")] = False,
+    matrix: Annotated[
+        list[str] | None,
+        _option("Test only the matrices so named, as in '*.mlp.*'. May be repeated."),
+    ] = None,
     step: Annotated[
         int | None, _option("Of runs, the kept step to test. Default: the last.")
     ] = None,
@@ -206,7 +236,7 @@ def chaos(
         from sgnstats.experiment import chaos as command
         from sgnstats.experiment.checkpoints import read_families
 
-        families = read_families(checkpoints, initial or [], step)
+        families = read_families(checkpoints, initial or [], step, matrix or [])
         findings = [command.examine(family, increments, seed) for family in families]
         record = command.as_record(findings, seed)
         print(command.as_json(record) if as_json else command.as_text(record))

@@ -1,15 +1,18 @@
 """Users' checkpoints and runs with kept weights, sorted by their settings and widths."""
 
+import argparse
 import json
 import pickle
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sgnstats.stats.chaos.matrices import named_matrices
+from sgnstats.stats.chaos.matrices import dense_array, named_matrices
 from sgnstats.stats.labelled import KEPT_STEP, kept_weights
 from sgnstats.store.arrays import read_arrays
 
@@ -40,11 +43,14 @@ class Family:
     by_width: dict[int | None, list[Checkpoint]]  # the width of a lone shape may be unknown
 
 
-def read_families(paths: list[Path], initial: list[Path], step: int | None) -> list[Family]:
+def read_families(
+    paths: list[Path], initial: list[Path], step: int | None, patterns: list[str]
+) -> list[Family]:
+    """``patterns`` choose the matrices by name, with wildcards. Without any, all are taken."""
     unique = dict.fromkeys(path.resolve() for path in paths)
     if len(unique) < len(paths):
         raise ValueError("A checkpoint is given twice.")
-    checkpoints = [checkpoint for path in paths for checkpoint in _read(path, step)]
+    checkpoints = [_chosen(found, patterns) for path in paths for found in _read(path, step)]
     n_runs = sum(checkpoint.settings is not None for checkpoint in checkpoints)
     if n_runs == 0:
         if step is not None:
@@ -55,6 +61,18 @@ def read_families(paths: list[Path], initial: list[Path], step: int | None) -> l
     if n_runs < len(checkpoints) or initial:
         raise ValueError("Runs bring their own start, and cannot be mixed with other checkpoints.")
     return _families_of_runs(checkpoints)
+
+
+def _chosen(checkpoint: Checkpoint, patterns: list[str]) -> Checkpoint:
+    names = list(checkpoint.matrices)
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(
+                f"No matrix of {checkpoint.path} matches {pattern!r}. It has "
+                f"{', '.join(names[:8])}{' and more' * (len(names) > 8)}."
+            )
+    chosen = [name for name in names if any(fnmatchcase(name, p) for p in patterns or ["*"])]
+    return replace(checkpoint, matrices={name: checkpoint.matrices[name] for name in chosen})
 
 
 def _read(path: Path, step: int | None) -> list[Checkpoint]:
@@ -68,7 +86,8 @@ def _read(path: Path, step: int | None) -> list[Checkpoint]:
         return [run]
     if suffix in (".npy", ".npz"):
         arrays = read_arrays(path)
-        content: Any = arrays[path.stem] if suffix == ".npy" and path.stem in arrays else arrays
+        first, *others = arrays.values()
+        content: Any = arrays if others else first
     else:
         content = _read_tensors(path)
     if hasattr(content, "ndim"):
@@ -77,15 +96,20 @@ def _read(path: Path, step: int | None) -> list[Checkpoint]:
                 f"{path} must hold a matrix or a stack (replica, row, column), and its array has "
                 f"shape {tuple(content.shape)}."
             )
-        stack = content.reshape(-1, *content.shape[-2:])
-        return [Checkpoint(path, {"weights": 1.0 * matrix}) for matrix in stack]
+        if not named_matrices({"weights": content}) or content.ndim == 3:
+            content = dense_array(content, str(path))
+        stack = [content] if content.ndim == 2 else content
+        return [Checkpoint(path, {"weights": matrix}) for matrix in stack]
     return [_named(path, content)]
 
 
 def _named(path: Path, content: Any) -> Checkpoint:
     matrices = named_matrices(content) if isinstance(content, dict) else {}
     if not matrices:
-        raise ValueError(f"{path} holds no floating-point matrix. Save the model's state_dict().")
+        raise ValueError(
+            f"{path} holds no floating-point matrix. Save the state_dict() of a model that is "
+            "not packed or quantised."
+        )
     return Checkpoint(path, matrices)
 
 
@@ -98,11 +122,17 @@ def _read_tensors(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
+        # Plain records that training scripts save beside the weights.
+        numbers = [np.dtype(name) for name in ("float32", "float64", "int32", "int64", "bool")]
+        harmless: list[Any] = [argparse.Namespace, np.dtype, np.float64(0).__reduce__()[0]]
+        with torch.serialization.safe_globals([*harmless, *map(type, numbers)]):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except (MemoryError, PermissionError):
         raise
     except Exception as error:  # which one depends on where the damage lies
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        if isinstance(error, pickle.UnpicklingError) and re.search(
+            "GLOBAL|allowlisted", str(error)
+        ):
             raise ValueError(
                 f"{path} holds Python objects besides tensors, and those are never unpickled. "
                 "Save the weights alone: torch.save(model.state_dict(), path)."
@@ -143,7 +173,7 @@ def _read_run(path: Path, step: int | None) -> Checkpoint | None:
     matrices, start = kept_weights(run.sel({KEPT_STEP: sorted({steps[0], chosen})}))
     settings = json.loads(run.attrs["config"]) | {"step": chosen}
     settings["data"] = Path(settings["data"]).name
-    return Checkpoint(path, matrices, start, settings)
+    return Checkpoint(path, matrices, start or matrices, settings)
 
 
 def _with_starts(checkpoints: list[Checkpoint], starts: list[Checkpoint]) -> list[Checkpoint]:
@@ -153,7 +183,7 @@ def _with_starts(checkpoints: list[Checkpoint], starts: list[Checkpoint]) -> lis
     paired = []
     for shapes in dict.fromkeys(checkpoint.shapes for checkpoint in checkpoints):
         ends = [checkpoint for checkpoint in checkpoints if checkpoint.shapes == shapes]
-        own = [start for start in starts if set(shapes) <= set(start.shapes)]
+        own = [start for start in starts if _fits(start, ends[0])]
         if len(own) not in (1, len(ends)):
             raise ValueError(
                 f"{len(own)} of the --initial files have the matrices and shapes of {ends[0].path}. "
@@ -164,8 +194,13 @@ def _with_starts(checkpoints: list[Checkpoint], starts: list[Checkpoint]) -> lis
     return paired
 
 
+def _fits(start: Checkpoint, end: Checkpoint) -> bool:
+    shared = start.matrices.keys() & end.matrices.keys()
+    return bool(shared) and all(start.matrices[n].shape == end.matrices[n].shape for n in shared)
+
+
 def _by_shape(checkpoints: list[Checkpoint]) -> dict[int | None, list[Checkpoint]]:
-    """The width is the least of the sides that differ between the shapes."""
+    """The width is the commonest of the sides that differ between the shapes."""
     groups = defaultdict(list)
     for checkpoint in checkpoints:
         groups[checkpoint.shapes].append(checkpoint)
@@ -176,7 +211,8 @@ def _by_shape(checkpoints: list[Checkpoint]) -> dict[int | None, list[Checkpoint
         raise ValueError("The checkpoints hold different matrices. Test each model on its own.")
     sides = np.array([[side for _, shape in shapes for side in shape] for shapes in groups])
     varying = sides[:, np.ptp(sides, axis=0) > 0]
-    widths = varying[:, varying.sum(0).argmin()]
+    counts = Counter(map(tuple, varying.T))
+    widths = np.array(min(counts, key=lambda sizes: (-counts[sizes], sum(sizes))))
     ordered = varying[widths.argsort()]
     if len(set(widths)) < len(widths) or (np.diff(ordered, axis=0) < 0).any():
         raise ValueError("The checkpoints' shapes do not grow with one width. Test them apart.")

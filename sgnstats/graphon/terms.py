@@ -195,14 +195,21 @@ class SampledFunction(Function):
     def _require_unbiased(self, like: Tensor) -> None:
         """Otherwise the noise would hold the two functions' difference.
 
-        Both derivatives are compared at a random matrix, along the exact one and a constant.
+        The two derivatives are compared at a matrix with two blocks, uneven degrees and noise,
+        along each of those. At a flat matrix, all patterns with as many edges would agree.
         """
         n = len(like)
         generator = torch.Generator(like.device).manual_seed(0)
-        uniform = torch.rand(1, n, n, generator=generator, dtype=like.dtype, device=like.device)
-        w = 0.25 + (uniform + uniform.mT) / 4
+        uniform = torch.rand(n, n, generator=generator, dtype=like.dtype, device=like.device)
+        sides = 1 - 2 * (torch.arange(n, device=like.device) % 2).to(like)
+        levels = torch.linspace(-1, 1, n, device=like.device).to(like)
+        blocks = sides[:, None] * sides
+        degrees = (levels[:, None] + levels) / 2
+        noise = uniform + uniform.T - 1
+        w = (0.5 + 0.2 * blocks + 0.15 * degrees + 0.1 * noise)[None]
         exact = self.derivative(w).flatten()
-        directions = torch.stack([exact, torch.ones_like(exact)])
+        shapes = torch.stack([torch.ones_like(noise), blocks, degrees, noise]).flatten(1)
+        directions = torch.cat([exact[None], shapes])
         shape = _N_CHECKS, 1, max(1000, 4 * n), self.n_vertices
         batches = torch.randint(n, shape, generator=generator, device=like.device)
         found = torch.stack([directions @ self._sampled(w, batch).flatten() for batch in batches])

@@ -53,22 +53,27 @@ def chaos_rate(rate: ChaosRate | Mapping[str, ChaosRate], *, ax: Axes | None = N
     """The effect against width, with its intervals and the fitted power, for one rate or several.
 
     The rate of state_dicts shows each matrix, or of more than seven the whole and the six largest.
-    An interval that reaches zero is shown by a triangle at its upper end.
+    An interval that reaches zero is shown by a triangle at its upper end. Series are shifted
+    slightly sideways, so that their intervals stay apart.
     """
+    if not isinstance(rate, ChaosRate | Mapping):
+        raise TypeError("This takes the result of chaos_rate. For one test, use chaos_effects.")
     series = dict(rate) if isinstance(rate, Mapping) else _series(rate)
     ax = style.axes(ax)
-    for (name, one), colour, mark in zip(series.items(), cycle(style.COLOURS), cycle(_MARKS)):
-        table = one.table
+    shifts = 1.035 ** (np.arange(len(series)) - (len(series) - 1) / 2)
+    looks = zip(shifts, cycle(style.COLOURS), cycle(_MARKS))
+    for (name, one), (shift, colour, mark) in zip(series.items(), looks, strict=True):
+        table = one.table.set_axis(one.table.index * shift)
         clear = table[table["low"] > 0]
         bounded = table[table["low"] <= 0]
-        slope = "no dependence" if np.isnan(one.exponent) else f"${one.exponent:.2f}$"
+        slope = "no dependence" if np.isnan(one.exponent) else f"${one.exponent:z.2f}$"
         label = f"{_label(name)}: {slope}"
         ax.plot(clear.index, clear["effect"], mark, color=colour, label=label)
         ax.vlines(clear.index, clear["low"], clear["high"], color=colour, linewidth=0.7)
         ax.plot(bounded.index, bounded["high"], "v", color=colour, markerfacecolor="none")
         if not np.isnan(one.exponent):
-            ends = table.index.to_numpy(float)[[0, -1]]
-            ax.plot(ends, one.prefactor * ends**one.exponent, color=colour, linewidth=0.8)
+            ends = one.table.index.to_numpy(float)[[0, -1]]
+            ax.plot(ends * shift, one.prefactor * ends**one.exponent, color=colour, linewidth=0.8)
     widths = sorted({width for one in series.values() for width in one.table.index})
     ax.set(xscale="log", yscale="log", xlabel="Width", ylabel="Effect")
     labelled = widths[:: -(-len(widths) // 8)]

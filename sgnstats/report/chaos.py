@@ -11,6 +11,7 @@ Record = dict[str, Any]
 _LEVEL = 0.05
 _COLUMNS = {
     "matrix": "matrix",
+    "shape": "shape",
     "corrected": "p",
     "effect": "effect",
     "low": "low",
@@ -37,6 +38,12 @@ _CAPTIONS = {
         "Moved, where known, is the distance from the start over the start's spread"
     ),
 }
+_PART_WORDS = {
+    "rows": "the rows' means",
+    "columns": "the columns' means",
+    "low_rank": "low-rank structure",
+    "scale": "differences in the entries' scale",
+}
 _RATE_WORDS = {
     "falls": "The dependence falls with width",
     "grows": "The dependence grows with width",
@@ -48,7 +55,8 @@ _METHODS = (
     "combines each polynomial's moments over all pairs in a row, all pairs in a column and all "
     "2 × 2 submatrices, and compares that with 999 shuffles of the entries, or for large matrices "
     "with 999 draws from the shuffles' limit law. The effect is the root of the summed four-cycle "
-    "moments, and its interval comes from the jackknife over rows and columns."
+    "moments, and its interval comes from the jackknife over rows and columns, or from the spread "
+    "between replicas where that is larger."
 )
 _RATE_METHODS = (
     "The power of the width was fitted to the squared effects, averaged over the seeds, by least "
@@ -63,7 +71,7 @@ def effect_table(family: Record) -> pd.DataFrame:
         for row in at["table"]
     ]
     table = pd.DataFrame(rows).dropna(axis=1, how="all")
-    numbers = table.columns.difference(["width", "matrix"])
+    numbers = table.columns.difference(["width", "matrix", "shape"])
     return table.astype(dict.fromkeys(numbers, float))  # JSON holds infinity as text
 
 
@@ -76,18 +84,21 @@ def sentences(family: Record) -> list[str]:
     """The finding first, and then what it rests on."""
     test = family["widths"][-1]
     n_matrices = len(test["table"])
-    n_dependent = sum(row["corrected"] <= _LEVEL for row in test["table"])
+    dependent = [row for row in test["table"] if row["corrected"] <= _LEVEL]
+    n_dependent = len(dependent)
     what = f"the {test['tested']}" + (f" at width {test['width']}" if test["width"] else "")
     what += f", over {test['n_replicas']} replicas" * (test["n_replicas"] > 1)
     if n_dependent:
         where = f" in {n_dependent} of {n_matrices} matrices" * (n_matrices > 1)
-        largest = max(test["table"], key=lambda row: row["effect"])
-        name = f", in {largest['matrix']}," * (n_matrices > 1)
+        largest = max(dependent, key=lambda row: row["effect"])
+        name = f" among them, in {largest['matrix']}," * (n_matrices > 1)
+        part = max(_PART_WORDS, key=largest.__getitem__)
+        source = f", and comes mostly from {_PART_WORDS[part]}" * (largest["low"] > 0)
         found = [
             f"Independence is rejected{where} for {what} (p = {test['pvalue']:.3g}).",
             f"The {'largest ' * (n_matrices > 1)}effect{name} is {largest['effect']:.3g} (95% "
-            f"interval {largest['low']:.3g} to {largest['high']:.3g}); it is about the share of the "
-            "variance that rows and columns explain.",
+            f"interval {largest['low']:.3g} to {largest['high']:.3g}){source}.",
+            "A rank-one signal with a tenth of the variance has an effect of about 0.1.",
         ]
     else:
         highest = max(row["high"] for row in test["table"])
@@ -113,13 +124,13 @@ def _rate_sentence(rate: Record) -> str:
             (layer,) = layers
             where = f" in {layer['matrix']}" * (len(rate["layers"]) > 1)
             said.append(
-                f"{words}{where} (exponent {layer['exponent']:.2f}, 95% interval "
-                f"{float(layer['low']):.2f} to {float(layer['high']):.2f})."
+                f"{words}{where} (exponent {layer['exponent']:z.2f}, 95% interval "
+                f"{float(layer['low']):z.2f} to {float(layer['high']):z.2f})."
             )
         elif layers:
             said.append(
                 f"{words} in {len(layers)} of {len(rate['layers'])} matrices (exponents "
-                f"{min(exponents):.2f} to {max(exponents):.2f})."
+                f"{min(exponents):z.2f} to {max(exponents):z.2f})."
             )
     return " ".join(said)
 

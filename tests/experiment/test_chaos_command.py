@@ -1,5 +1,6 @@
 """``sgnstats chaos``, from files whose truth is known to the sentences that a user reads."""
 
+import argparse
 import json
 import os
 
@@ -23,20 +24,42 @@ def net(rng, width, share):
 
 def test_every_format_gives_the_functions_numbers(cli, tmp_path, rng):
     state = net(rng, 96, 0.2)
-    torch.save({"epoch": 3, "model_state_dict": state, "optimizer": {"state": {}}}, "last.PT")
+    extras = {"accuracy": np.float64(0.9), "args": argparse.Namespace(rate=0.1)}
+    torch.save({"model_state_dict": state, "optimizer": {"state": {}}, **extras}, "last.PT")
     save_file(state, "model.safetensors")
     np.savez("arrays.npz", **{name: w.float().numpy() for name, w in state.items()})
     (tmp_path / "shards").mkdir()
     for i, (name, w) in enumerate(state.items()):
         save_file({name: w}, f"shards/model-{i}.safetensors")
     np.save("matrix.npy", state["hidden.weight"].float().numpy())
-    torch.save(state["hidden.weight"], "tensor.pt")
+    torch.save(state["hidden.weight"].to_sparse(), "tensor.pt")
     expected = sgn.chaos_test(state, rng=0)
     for file in ("last.PT", "model.safetensors", "arrays.npz", "shards", "matrix.npy", "tensor.pt"):
         record = json.loads(cli("chaos", file, "--json").stdout)
         assert (record["pvalue"], record["effect"]) == (0.001, expected.effect)
         assert record["ci"] == list(expected.ci)
-    assert "rejected in 1 of 2 matrices" in cli("chaos", "last.PT").stdout
+    text = cli("chaos", "last.PT").stdout
+    assert "rejected in 1 of 2 matrices" in text
+    assert "mostly from low-rank structure" in text
+    assert "No dependence" in cli("chaos", "last.PT", "--matrix", "<b>*").stdout
+
+
+def test_starts_pair_up_however_they_are_listed(cli, rng):
+    starts = rng.normal(size=(2, 80, 80))
+    ends = starts + 0.1 * planted("rank one", 0.5, starts.shape, rng)
+    for i in range(2):
+        np.save(f"start{i}.npy", starts[i])
+        np.save(f"end{i}.npy", ends[i])
+    np.savez("starts.npz", W=starts)
+    expected = sgn.chaos_test(ends, initial=starts, increments=True).effect
+    for words in (
+        "end0.npy end1.npy --initial start0.npy start1.npy",
+        "end0.npy end1.npy --initial=start0.npy start1.npy",
+        "--initial start0.npy --initial start1.npy end0.npy end1.npy",
+        "--seed 1 --initial starts.npz end0.npy end1.npy",
+    ):
+        result = cli("chaos", *words.split(), "--increments", "--json")
+        assert json.loads(result.stdout)["effect"] == expected
 
 
 def test_an_independent_start_passes_and_hides_its_increments(cli, rng):
@@ -45,7 +68,7 @@ def test_an_independent_start_passes_and_hides_its_increments(cli, rng):
     np.save("end.npy", start + 0.05 * planted("rank one", 0.5, (100, 100), rng))
     text = cli("chaos", "end.npy", "--initial", "start.npy").stdout
     assert "No dependence is found in the weights" in text
-    assert "moved by only 0.0" in text
+    assert "the start dilutes" in text
     text = cli("chaos", "end.npy", "--initial", "start.npy", "--increments").stdout
     assert "Independence is rejected for the increments (p = 0.001)" in text
 
@@ -127,11 +150,12 @@ def test_bad_files(cli, tmp_path, rng):
     for arguments, cause in [
         (["code.pt"], "never unpickled"),
         (["flat.pt"], "no floating-point matrix"),
-        (["diverged.pt"], "diverged.pt: w holds 81 NaN"),
+        (["diverged.pt"], "w holds 81 NaN"),
         (["vector.npy"], "shape (32,)"),
         (["cut.pt"], "damaged"),
         (["text.safetensors"], "damaged"),
         (["missing.pt"], "No such file"),
+        (["net.pt", "--matrix", "head"], "It has hidden.weight"),
         (["empty"], "--keep-weights"),
         (["net.pt", "./net.pt"], "twice"),
         (["net.pt", "matrix.npy"], "different matrices"),

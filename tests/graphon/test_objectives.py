@@ -180,6 +180,8 @@ def test_a_users_objective_has_noise_and_descends():
         (lambda W, i, j, k: own_triangle(W, i, j, k) * 1.1, "derivatives differ"),
         (lambda W, i, j, k: W[i, j] * W[j, k], "derivatives differ"),
         (lambda W, i, j, k: own_triangle(W, i, j, k).sum(), "one value for each tuple"),
+        (lambda W, i, j, k, m: W[i, j] * W[j, k] * W[k, m], "derivatives differ"),
+        (lambda W, i, j, k: W[i, j] * W[j, k] * W[j, k], "derivatives differ"),
         (lambda W: W, "one argument for each vertex"),
     ],
 )

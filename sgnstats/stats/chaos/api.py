@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sgnstats._checks import Rng, as_seed, choice, count
-from sgnstats.stats.chaos import disjoint
+from sgnstats.stats.chaos import cautions, disjoint
 from sgnstats.stats.chaos.effect import SquaredEffect, parts, squared_effect
 from sgnstats.stats.chaos.features import rank_features
 from sgnstats.stats.chaos.labels import as_labels
@@ -19,9 +19,7 @@ from sgnstats.stats.samples import UnusableSample, critical_value, monte_carlo_p
 
 METHODS = ("moments", "dhsic", "multivariance")
 _MIN_ENTRIES = 20
-_BARELY = 0.5  # of the start's own spread
-_FAR_BELOW = -4.0  # a normal score
-_UNLIKE = 10.0  # the variance of the replicas' mean features, over what chance gives
+_SKETCH = 4096  # entries by which chaos_rate sees whether seeds are copies of each other
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -45,6 +43,7 @@ class ChaosTest(Result):
     shape: tuple[int, int, int] = field(repr=False)  # replicas, rows, columns
     null_statistics: np.ndarray = field(repr=False)
     squared_effect: SquaredEffect = field(repr=False)
+    sketch: np.ndarray = field(repr=False)  # the first feature at evenly spaced entries
     matrices: dict[str, "ChaosTest"] = field(default_factory=dict, repr=False)  # each one's test
 
 
@@ -80,7 +79,8 @@ def chaos_test(
     weights
         A matrix, a stack (replica, row, column), a path of ``graphon.sgd``, a run with
         ``keep_weights``, a model, a state_dict or checkpoint, or a list of those as replicas. A
-        kernel (out, in, ...) of a state_dict is read as ``out`` rows. Of a symmetric matrix, the
+        kernel (out, in, ...) of a state_dict is read as ``out`` rows, and three dimensions
+        that end in two of 16 or more as a stack. Of a symmetric matrix, the
         entries above the diagonal are tested.
     initial
         The same before training. An independent start dilutes the dependence that training adds,
@@ -144,7 +144,7 @@ def chaos_test(
         seed=as_seed(rng),
     )
     found = sources(weights, initial)
-    if increments and not found[0].before:
+    if increments and not any(source.before for source in found):
         raise ValueError("increments=True needs the weights before training, as initial=.")
     result = _test_layers(found, options) if found[0].is_layer else _test(found[0], options)
     if result.moved is None and result.pvalue > 0.05:
@@ -156,9 +156,9 @@ def chaos_test(
 def _test_layers(found: list[Source], options: _Options) -> ChaosTest:
     results = {}
     left_out = []
-    for source in found:
+    for number, source in enumerate(found):
         try:
-            results[source.name] = _test(source, options)
+            results[source.name] = _test(source, options, stream=number)
         except UnusableSample as error:
             left_out.append(f"{source.name} is left out. {error}")
     if not results:
@@ -166,9 +166,10 @@ def _test_layers(found: list[Source], options: _Options) -> ChaosTest:
     return _combined(results, left_out, options)
 
 
-def _test(source: Source, options: _Options) -> ChaosTest:
-    rng = np.random.default_rng(options.seed)
-    stack, moved, notes = _prepared(*source.stacks(), options.increments)
+def _test(source: Source, options: _Options, stream: int = 0) -> ChaosTest:
+    """Matrices need separate streams of resamples, since their largest statistic is used."""
+    rng = np.random.default_rng([options.seed, stream])
+    stack, moved, notes = _prepared(source, options.increments)
     n_replicas, height, width = stack.shape
     shape = Shape(n_replicas, height, width, is_symmetric(stack))
     _require_size(shape, options.k)
@@ -191,9 +192,10 @@ def _test(source: Source, options: _Options) -> ChaosTest:
     psi = features.observed()
     breakdowns = [breakdown(feature, shape) for feature in psi]
     observed = np.array([part.moments for part in breakdowns])
-    notes += _cautions(psi, law.scores(observed))
-    del psi
     squared = squared_effect(breakdowns, law)
+    notes += cautions.on_dependence(psi, law.scores(observed), squared.effect)
+    sketch = psi[0, 0].ravel()[:: height * width // _SKETCH + 1].copy()
+    del psi
 
     # One row for each split: the statistic, and then its resamples.
     if options.method == "moments":
@@ -227,6 +229,7 @@ def _test(source: Source, options: _Options) -> ChaosTest:
         shape=(n_replicas, height, width),
         null_statistics=statistics[1:],
         squared_effect=squared,
+        sketch=sketch,
     )
 
 
@@ -235,26 +238,20 @@ def _pvalue(statistics: np.ndarray) -> float:
     return monte_carlo_pvalue(statistics[0] - 1e-4 * abs(statistics[0]), statistics[1:])
 
 
-def _prepared(
-    after: np.ndarray, before: np.ndarray | None, increments: bool
-) -> tuple[np.ndarray, float | None, list[str]]:
+def _prepared(source: Source, increments: bool) -> tuple[np.ndarray, float | None, list[str]]:
     """The stack to test, how far the weights moved, and what to say of that."""
+    after, before = source.stacks()
     if before is None:
+        if increments:
+            raise UnusableSample("initial lacks it.")
         return after, None, []
     change = after - before
     distance = float(np.sqrt(np.mean(np.square(change))))
+    if increments and not distance:
+        raise UnusableSample("The increments are constant: the weights equal their start.")
     moved = distance / float(before.std()) if np.ptp(before) else np.inf
-    if increments:
-        if not distance:
-            raise UnusableSample("The increments are constant: the weights equal their start.")
-        return change, moved, []
-    if moved >= _BARELY:
-        return after, moved, []
-    note = (
-        f"The weights moved by only {moved:.2g} of their start's spread, so the start dilutes "
-        "whatever training added. Test the increments too."
-    )
-    return after, moved, [note]
+    notes = cautions.on_start(after, before, moved, increments, source.rounding)
+    return change if increments else after, moved, notes
 
 
 def _require_size(shape: Shape, k: int) -> None:
@@ -268,27 +265,11 @@ def _require_size(shape: Shape, k: int) -> None:
         )
 
 
-def _cautions(psi: np.ndarray, scores: np.ndarray) -> list[str]:
-    notes = []
-    if scores.min() < _FAR_BELOW:
-        notes.append(
-            "The rows or columns are more alike in their sums, or closer to orthogonal, than "
-            "independent entries would be. The test counts that, but it lowers the effect."
-        )
-    if psi.shape[1] > 1:
-        means = psi.mean((2, 3), dtype=np.float64)
-        if means.var(1, ddof=1).max() * psi[0, 0].size > _UNLIKE:
-            notes.append(
-                "The replicas differ in level or spread, which counts as dependence. They should "
-                "be independent runs with the same settings, at the same step."
-            )
-    return notes
-
-
 def _combined(results: dict[str, ChaosTest], left_out: list[str], options: _Options) -> ChaosTest:
     corrected = _corrected(list(results.values()), options)
     rows = [
         {
+            "shape": " × ".join(map(str, result.shape[result.shape[0] == 1 :])),
             "pvalue": result.pvalue,
             "corrected": adjusted,
             "effect": result.effect,
@@ -324,7 +305,5 @@ def _corrected(results: list[ChaosTest], options: _Options) -> np.ndarray:
         from statsmodels.stats.multitest import multipletests
 
         return multipletests([result.pvalue for result in results], method="holm")[1]
-    null = np.array([result.null_statistics for result in results])
-    # Every matrix was resampled with the same seed.
-    largest = np.random.default_rng([options.seed, 1]).permuted(null, axis=1).max(0)
+    largest = np.max([result.null_statistics for result in results], axis=0)
     return np.array([_pvalue(np.append(result.statistic, largest)) for result in results])

@@ -10,6 +10,8 @@ from sgnstats.stats.chaos.null import NullLaw
 from sgnstats.stats.samples import critical_value
 
 LARGEST_EFFECT = 3**0.5  # three features, each wholly set by its row or its column
+# The spread of two runs often passes their own variances by chance, and t(1) would then blow up.
+_FEWEST_DEGREES = 4
 
 
 @dataclass(frozen=True)
@@ -31,21 +33,24 @@ class SquaredEffect:
         return self.null_variance + self.extra_variance
 
     @property
-    def _relative_error(self) -> float:
-        return max(np.sqrt(self.extra_variance / (self.value**2 + self.null_variance)), 1e-6)
+    def _variance_law(self) -> tuple[float, float]:
+        """s and c of Var θ̂ = s² + (c θ)². Near θ = 0 a large variance says nothing of c."""
+        size = self.value**2 + self.null_variance
+        c = float(np.clip(np.sqrt(self.extra_variance / size), 1e-6, 1))
+        return float(np.sqrt(self.null_variance + max(self.extra_variance - size, 0))), c
 
     def stabilised(self, theta: float | np.ndarray) -> np.ndarray:
-        """θ on a scale with unit variance, if Var θ̂ = V₀ + (c θ)²: linear near 0, then logarithmic."""
-        c = self._relative_error
-        return np.arcsinh(c * np.asarray(theta) / np.sqrt(self.null_variance)) / c
+        """θ on a scale with unit variance, which is linear near 0 and then logarithmic."""
+        s, c = self._variance_law
+        return np.arcsinh(c * np.asarray(theta) / s) / c
 
     def interval(self, confidence: float) -> tuple[float, float]:
         """Of the effect."""
-        c = self._relative_error
+        s, c = self._variance_law
         margin = critical_value(confidence, self.degrees)
         # An estimate below zero is no stronger evidence of a small effect than zero is.
         ends = self.stabilised(max(self.value, 0)) + np.array([-margin, margin])
-        low, high = np.sinh(np.minimum(c * ends, 50)) * np.sqrt(self.null_variance) / c
+        low, high = np.sinh(np.minimum(c * ends, 50)) * s / c
         # A few rows may all happen to be small. Their part of θ then looks both small and certain,
         # so the upper end lets that part alone vary on the logarithmic scale.
         growth = np.expm1(min(margin * self.gaussian_error, 50)) / self.gaussian_error
@@ -117,10 +122,11 @@ def _allowing_for_spread(estimate: SquaredEffect, runs: np.ndarray) -> SquaredEf
     if excess <= 0:
         return estimate
     variances = [estimate.variance, excess]
+    degrees = _satterthwaite(sum(variances), variances, [estimate.degrees, len(runs) - 1])
     return replace(
         estimate,
         extra_variance=float(estimate.extra_variance + excess),
-        degrees=_satterthwaite(sum(variances), variances, [estimate.degrees, len(runs) - 1]),
+        degrees=max(degrees, _FEWEST_DEGREES),
     )
 
 

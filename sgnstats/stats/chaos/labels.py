@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
+from sgnstats.stats.samples import as_array
+
 _MIN_CELL = 5  # entries
 _TREND_DEGREE = 2
 _MIN_CLASS = 2 * (_TREND_DEGREE + 1)  # rows that share a real label's class, and so its trend
@@ -97,7 +99,9 @@ def as_labels(labels: Any, shape: tuple[int, ...], symmetric: bool) -> Labels:
 
 
 def _side(labels: Any) -> Side:
-    values = np.asarray(labels.detach().cpu() if hasattr(labels, "detach") else labels)
+    if hasattr(labels, "detach"):
+        labels = as_array(labels, "labels") if labels.is_floating_point() else labels.cpu()
+    values = np.asarray(labels)
     if values.ndim != 1:
         raise ValueError(f"labels needs one label per vertex, got shape {values.shape}.")
     classes, _ = pd.factorize(values)

@@ -15,6 +15,10 @@ from sgnstats.stats.samples import UnusableSample, as_array
 _WRAPPERS = "state_dict model_state_dict model model_state net network module weights".split()
 # What DataParallel and torch.compile put before a name.
 _PREFIXES = re.compile(r"^((module|_orig_mod)\.)+")
+_TESTED_TYPES = re.compile(r"float|(?<!u)int8")  # others are indices and masks
+# Three dimensions are a stack, such as one of experts, if the last two are no kernel's.
+_STACKED_SIDE = 16
+_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
 MAX_ENTRIES = 300_000_000  # of one matrix with its replicas; the test takes about 80 bytes each
 
 
@@ -25,7 +29,7 @@ class Source:
     name: str
     after: list[Any]
     before: list[Any]  # empty if the start is unknown
-    is_layer: bool  # of a state_dict, where further dimensions belong to the columns
+    is_layer: bool  # of a state_dict, where a kernel's further dimensions belong to the columns
 
     def stacks(self) -> tuple[np.ndarray, np.ndarray | None]:
         after = self._stack(self.after, self.name)
@@ -53,9 +57,30 @@ class Source:
         size = len(replicas) * int(np.prod(shape))
         if not 0 < size <= MAX_ENTRIES:
             raise UnusableSample(f"{name} has {size:,} entries; 1 to {MAX_ENTRIES:,} are taken.")
-        layout = (1, shape[0], -1) if self.is_layer else (-1, *shape[-2:])
-        parts = [as_array(replica, name).reshape(layout) for replica in replicas]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        is_kernel = self.is_layer and not (len(shape) == 3 and min(shape[1:]) >= _STACKED_SIDE)
+        layout = (1, shape[0], -1) if is_kernel else (-1, *shape[-2:])
+        parts = [dense_array(replica, name).reshape(layout) for replica in replicas]
+        stack = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if n_bad := stack.size - np.count_nonzero(np.isfinite(stack)):
+            raise UnusableSample(f"{name} holds {n_bad} NaN or infinite values.")
+        return stack
+
+    @property
+    def rounding(self) -> float:
+        """The relative rounding error of the coarsest format among the weights and their start."""
+        formats = {str(getattr(w, "dtype", "")).split(".")[-1] for w in (*self.after, *self.before)}
+        return max(_ROUNDING.get(name, 0.0) for name in formats)
+
+
+def dense_array(value: Any, name: str) -> np.ndarray:
+    """Also of a sparse or a quantised tensor, or a sparse matrix of scipy."""
+    if getattr(value, "is_meta", False) is True:
+        raise ValueError(f"{name} is on the meta device, and has no values.")
+    if hasattr(value, "detach"):
+        value = value.dequantize() if value.is_quantized else value.detach().to_dense()
+    elif hasattr(value, "toarray"):
+        value = value.toarray()
+    return as_array(value, name, finite=False)
 
 
 def _shown(stack: np.ndarray) -> tuple[int, ...]:
@@ -75,13 +100,21 @@ def sources(weights: Any, initial: Any) -> list[Source]:
     if kinds == {False}:
         return [Source("weights", list(ends), starts, is_layer=False)]
     names = list(dict.fromkeys(name for layers in ends for name in layers))
-    for role, group in (("A replica", ends), ("initial", starts)):
-        if missing := [name for name in names for layers in group if name not in layers]:
-            raise ValueError(f"{role} must have the same matrices, and it lacks {missing[0]}.")
+    if missing := [name for name in names for layers in ends if name not in layers]:
+        raise ValueError(f"Replicas must have the same matrices, and one lacks {missing[0]}.")
     if not names:
         raise UnusableSample("There is no floating-point matrix to test.")
+    # A start may lack some matrices, such as tied weights and adapters.
+    started = [name for name in names if all(name in layers for layers in starts)]
+    if not started:
+        raise ValueError(f"initial must have the same matrices, and it lacks {names[0]}.")
     return [
-        Source(name, [end[name] for end in ends], [start[name] for start in starts], is_layer=True)
+        Source(
+            name,
+            [end[name] for end in ends],
+            [start[name] for start in starts] if name in started else [],
+            is_layer=True,
+        )
         for name in names
     ]
 
@@ -130,15 +163,15 @@ def _end_and_start(value: Any) -> tuple[Any, Any]:
 
 
 def named_matrices(checkpoint: Mapping[Any, Any]) -> dict[str, Any]:
-    """The floating-point arrays of two or more dimensions in a state_dict or a checkpoint."""
-    for key in _WRAPPERS:
-        if isinstance(checkpoint.get(key), Mapping):
-            return named_matrices(checkpoint[key])
+    """The floating-point and int8 arrays of two or more dimensions in a state_dict or a checkpoint."""
+    wrapper = next((key for key in _WRAPPERS if isinstance(checkpoint.get(key), Mapping)), None)
     matrices: dict[str, Any] = {}
     for key, value in checkpoint.items():
-        if isinstance(value, Mapping) and "param_groups" not in value:  # not an optimizer's state
-            matrices |= {f"{key}.{name}": inner for name, inner in named_matrices(value).items()}
-        elif getattr(value, "ndim", 0) >= 2 and "float" in str(value.dtype):
+        if isinstance(value, Mapping):
+            if "param_groups" not in value and "optim" not in str(key).lower():
+                prefix = "" if key == wrapper else f"{key}."
+                matrices |= {prefix + name: inner for name, inner in named_matrices(value).items()}
+        elif getattr(value, "ndim", 0) >= 2 and _TESTED_TYPES.search(str(value.dtype)):
             matrices[str(key)] = value
     # The prefixes go only where every name has one, so that no two names can merge.
     if matrices and all(_PREFIXES.match(name) for name in matrices):

@@ -11,6 +11,7 @@ from sgnstats.stats.chaos.moments import Shape, moments
 SHUFFLED_UP_TO = 5_000  # entries
 _LUMPY_SHUFFLED_UP_TO = 100_000
 _FEW_PRODUCTS = 10  # below so many that matter, a sum is lumpy and far from its limit law
+_THIN = 1.5  # the cycles' skewness with 2 or 3 rows, where they depend on the columns' moment
 _N_PILOT = 30  # shuffles that give the means and variances, given labels or linked replicas
 _BATCH = 200_000  # entries shuffled at a time
 _ALLOWANCE = 2.0  # normal scores down to minus this count as no evidence
@@ -86,6 +87,8 @@ def null_law(features: Features, shape: Shape, rng: np.random.Generator) -> Null
     triples = np.append(2 * (lengths - 2), cycle_triples)
     skewness = (triples + third[:, None] ** n_factors) / np.sqrt(n_free)
 
+    is_lumpy = n_products / fourth[:, None] ** n_factors < _FEW_PRODUCTS
+    is_lumpy[:, 2] |= skewness[:, 2] > _THIN
     is_estimated = is_linked or len(features.cell_sizes) > 1 or features.trend_bases is not None
     if is_estimated:
         pilot = _shuffled_moments(features, shape, _N_PILOT, rng)
@@ -97,7 +100,7 @@ def null_law(features: Features, shape: Shape, rng: np.random.Generator) -> Null
         mean=mean,
         variance=variance,
         skewness=skewness.clip(1e-4, 3),
-        is_lumpy=n_products / fourth[:, None] ** n_factors < _FEW_PRODUCTS,
+        is_lumpy=is_lumpy,
         is_estimated=is_estimated,
     )
 

@@ -1,7 +1,7 @@
 """``chaos_rate``: how fast the dependence between entries falls with width."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import pandas as pd
 
 from sgnstats._checks import Rng, as_seed, positive
 from sgnstats.stats.chaos.api import ChaosTest, chaos_test
+from sgnstats.stats.chaos.cautions import BARELY
 from sgnstats.stats.chaos.effect import SquaredEffect, mean_over_layers, mean_over_seeds
 from sgnstats.stats.chaos.matrices import seeds_of
 from sgnstats.stats.chaos.power_law import NO_FIT, fit_power_law
@@ -27,7 +28,7 @@ class ChaosRate(Result):
     prefactor: float
     verdict: str  # the dependence "falls", "grows", is "flat", "unresolved" or "absent"
     tested: str
-    table: pd.DataFrame  # by width: the effect over the seeds, and its interval
+    table: pd.DataFrame  # by width: the effect over the seeds, its interval, and perhaps moved
     layers: pd.DataFrame | None = None  # by matrix of a state_dict: the exponent, and its interval
     notes: tuple[str, ...] = ()
     seed_effects: dict[float, list[float]] = field(repr=False)
@@ -116,8 +117,8 @@ def _rate_of_tests(tests: dict[float, list[ChaosTest]], confidence: float) -> Ch
         raise ValueError("Every width must be tested alike: all arrays or all state_dicts.")
     ((tested, has_layers),) = kinds
     if not has_layers:
-        estimates = {w: [test.squared_effect for test in seeds] for w, seeds in tests.items()}
-        return rate_of_estimates(estimates, tested, confidence)
+        estimates = {width: _estimates(seeds) for width, seeds in tests.items()}
+        return _with_movement(rate_of_estimates(estimates, tested, confidence), tests)
 
     names = list(dict.fromkeys(name for test in every for name in test.matrices))
     shared = [name for name in names if all(name in test.matrices for test in every)]
@@ -129,10 +130,10 @@ def _rate_of_tests(tests: dict[float, list[ChaosTest]], confidence: float) -> Ch
         )
         for name in shared
     }
-    estimates = {
-        w: [mean_over_layers([test.matrices[n].squared_effect for n in shared]) for test in seeds]
-        for w, seeds in tests.items()
-    }
+    estimates = {}
+    for width, seeds in tests.items():
+        by_layer = [_estimates([test.matrices[name] for test in seeds]) for name in shared]
+        estimates[width] = [mean_over_layers(layers) for layers in zip(*by_layer, strict=True)]
     whole = rate_of_estimates(estimates, tested, confidence)
     layers = pd.DataFrame(
         [[rate.exponent, *rate.ci, rate.verdict] for rate in matrices.values()],
@@ -144,7 +145,39 @@ def _rate_of_tests(tests: dict[float, list[ChaosTest]], confidence: float) -> Ch
         *(f"{name} is left out: not every run has it." for name in names if name not in shared),
         *(f"{name}: {note}" for name, rate in matrices.items() for note in rate.notes),
     )
-    return ChaosRate(**{**vars(whole), "layers": layers, "matrices": matrices, "notes": notes})
+    return replace(whole, layers=layers, matrices=matrices, notes=notes)
+
+
+def _estimates(seeds: list[ChaosTest]) -> list[SquaredEffect]:
+    """S seeds whose entries have the correlation ρ count as S / (1 + (S - 1) ρ)."""
+    if len({test.shape[1:] for test in seeds}) > 1:
+        raise ValueError("The seeds of one width must have one shape.")
+    sketches = np.array([test.sketch for test in seeds], float)
+    inflation = np.square(sketches.sum(0)).sum() / max(np.square(sketches).sum(), 1e-12)
+    if inflation < 1 + _CLEAR * np.sqrt(2 / sketches.shape[1]):
+        inflation = 1
+    return [
+        replace(
+            estimate,
+            null_variance=estimate.null_variance * inflation,
+            extra_variance=estimate.extra_variance * inflation,
+            degrees=estimate.degrees / inflation,
+            gaussian_error=estimate.gaussian_error * inflation**0.5,
+        )
+        for estimate in (test.squared_effect for test in seeds)
+    ]
+
+
+def _with_movement(rate: ChaosRate, tests: dict[float, list[ChaosTest]]) -> ChaosRate:
+    if any(test.moved is None for seeds in tests.values() for test in seeds):
+        return rate
+    moved = [np.mean([test.moved or 0 for test in seeds]) for seeds in tests.values()]
+    notes = rate.notes
+    if rate.tested.startswith("weights") and moved[-1] < min(BARELY, moved[0] * 0.8):
+        notes += ("Wide nets moved less, so their start dilutes more of what training added.",)
+    elif rate.tested.startswith("weights") and rate.verdict == "absent" and moved[-1] < BARELY:
+        notes += ("The weights barely left their start. Test the increments too.",)
+    return replace(rate, table=rate.table.assign(moved=moved), notes=notes)
 
 
 def rate_of_estimates(

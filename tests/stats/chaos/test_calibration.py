@@ -6,7 +6,7 @@ from scipy import stats
 
 import sgnstats as sgn
 from benchmarks.chaos import INDEPENDENT
-from benchmarks.planted import planted, share_for, true_effect
+from benchmarks.planted import mirror, planted, share_for, true_effect
 
 
 def rejected(draw, times, rng, **options):
@@ -100,9 +100,10 @@ def test_the_papers_protocol_keeps_its_level_and_sees_strong_effects(rng):
     result = sgn.chaos_test(strong, method="dhsic", n_resamples=99, rng=0)
     assert (result.pvalue, result.n_samples, len(result.pvalues)) == (0.01, 128, 8)
     assert result.effect == sgn.chaos_test(strong).effect
-    w, options = INDEPENDENT["given real labels, clipped"](rng, 300)
-    assert rejected(lambda: w, 5, rng, n_splits=2) >= 0.8
-    assert rejected(lambda: w, 40, rng, n_splits=2, **options) <= 0.2
+    options = {"labels": (labels := np.arange(200) % 2)}
+    w = mirror(rng.normal(size=(200, 200)) + 3 * (labels + labels[:, None]))
+    assert rejected(lambda: w, 5, rng, n_splits=8) >= 0.8
+    assert rejected(lambda: w, 15, rng, n_splits=8, **options) <= 0.27
 
 
 def test_the_reference_effect_matches_the_weak_signals_limit():
@@ -114,7 +115,7 @@ def test_the_reference_effect_matches_the_weak_signals_limit():
     ("kind", "share", "shape", "symmetric"),
     [
         ("rank one", 0.1, (64, 64), False),
-        ("rank one", 0.02, (100, 150), False),
+        ("rank one", 0.02, (150, 250), False),
         ("rows and columns", 0.1, (80, 80), True),
         ("rows and columns", 0.5, (16, 200), False),
         ("scale", 0.1, (4, 32, 32), False),

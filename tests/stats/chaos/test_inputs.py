@@ -67,7 +67,9 @@ def test_rows_and_columns_may_have_their_own_labels(rng):
     columns = torch.arange(100) % 2
     w = rng.normal(size=(60, 100)) + (rows == "a")[:, None] * columns.numpy()
     assert sgn.chaos_test(w, rng=0).ci[0] > 0.03
-    assert sgn.chaos_test(w, labels=(rows, columns), rng=0).ci[1] < 0.04
+    conditional = sgn.chaos_test(w, labels=(rows, columns), rng=0)
+    assert conditional.pvalue > 0.05
+    assert conditional.ci[0] == 0
 
 
 def test_weights_that_barely_moved_are_flagged_and_their_increments_tested():
@@ -128,6 +130,49 @@ def test_graphon_paths_are_dependent_until_their_labels_are_given():
     assert sgn.chaos_rate(paths, rng=0).table["low"].min() > 0.3
     assert sgn.chaos_rate(paths, labels=labels, rng=0).verdict == "absent"
     assert sgn.chaos_test(paths[64], labels=labels[64], increments=True, rng=0).ci[1] < 0.05
+
+
+def test_stacked_experts_are_not_flattened_but_kernels_are(rng):
+    layers = {
+        "experts": planted("rank one", 0.2, (2, 64, 64), rng),
+        "conv": rng.random((32, 16, 3)),
+    }
+    table = sgn.chaos_test(layers, rng=0).table
+    assert table["shape"].tolist() == ["2 × 64 × 64", "32 × 48"]
+    assert table.at["experts", "low"] > 0.1
+
+
+def test_a_checkpoints_odd_matrices_are_tested_or_named(rng):
+    w = torch.tensor(rng.normal(size=(80, 80)))
+    padded = torch.cat([torch.zeros(1, 200), torch.tensor(rng.normal(size=(99, 200)))])
+    model = {"sparse": w.relu().to_sparse(), "int8": (20 * w).to(torch.int8), "padded": padded}
+    mask = torch.full((9, 9), -torch.inf).triu(1)
+    optimizer = {"state": {0: {"momentum": w}}, "param_groups": []}
+    checkpoint = {"model": model, "head": {"mask": mask, "w": w}, "opt": optimizer}
+    result = sgn.chaos_test(checkpoint, initial={"head.w": w}, rng=0)
+    assert result.table.index.tolist() == ["sparse", "int8", "padded", "head.w"]
+    assert result.table.at["sparse", "effect"] == sgn.chaos_test(w.relu()).effect
+    assert [note.split()[0] for note in result.notes] == ["head.mask", "padded:", "head.w:"]
+
+
+def test_doubtful_increments_are_pointed_out(rng):
+    start = torch.tensor(rng.normal(size=(99, 99))).float()
+    end = start + 1e-3 * torch.tensor(planted("rank one", 1, (99, 99), rng)).float()
+    options = {"initial": start, "increments": True, "rng": 0}
+    assert not sgn.chaos_test(end, **options).notes
+    assert "rounding" in sgn.chaos_test(end.bfloat16(), **options).notes[0]
+    assert "its own start" in sgn.chaos_test(end.flip(0), **options).notes[0]
+
+
+def test_copies_do_not_narrow_a_rate(rng):
+    once = {n: planted("rank one", 12 / n, (n, n), rng) for n in (64, 128, 256)}
+    copies = {n: w + 0.01 * rng.normal(size=(6, n, n)) for n, w in once.items()}
+    assert sgn.chaos_rate(copies).ci == pytest.approx(sgn.chaos_rate(once).ci, abs=0.03)
+
+
+def test_a_second_replica_does_not_blow_the_interval_up(rng):
+    pairs = rng.normal(size=(200, 2, 80, 80))
+    assert max(sgn.chaos_test(pair, n_resamples=1).ci[1] for pair in pairs) < 0.2
 
 
 def test_bad_input(rng):
