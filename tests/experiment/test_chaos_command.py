@@ -22,6 +22,7 @@ def net(rng, width, share):
     }
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor")
 def test_every_format_gives_the_functions_numbers(cli, tmp_path, rng):
     state = net(rng, 96, 0.2)
     extras = {"accuracy": np.float64(0.9), "args": argparse.Namespace(rate=0.1)}
