@@ -66,7 +66,7 @@ def chaos_rate(rate: ChaosRate | Mapping[str, ChaosRate], *, ax: Axes | None = N
         table = one.table.set_axis(one.table.index * shift)
         clear = table[table["low"] > 0]
         bounded = table[table["low"] <= 0]
-        slope = "no dependence" if np.isnan(one.exponent) else f"${one.exponent:z.2f}$"
+        slope = "no clear effect" if np.isnan(one.exponent) else f"${one.exponent:z.2f}$"
         label = f"{_label(name)}: {slope}"
         ax.plot(clear.index, clear["effect"], mark, color=colour, label=label)
         ax.vlines(clear.index, clear["low"], clear["high"], color=colour, linewidth=0.7)

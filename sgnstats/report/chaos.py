@@ -115,7 +115,7 @@ def _rate_sentence(rate: Record) -> str:
     for layer in rate["layers"]:
         by_verdict.setdefault(layer["verdict"], []).append(layer)
     if set(by_verdict) == {"absent"}:
-        return "No width shows clear dependence, so there is no rate to fit."
+        return "No width shows a clear effect, so there is no rate to fit."
     said = []
     for verdict, words in _RATE_WORDS.items():
         layers = by_verdict.get(verdict, [])

@@ -159,7 +159,7 @@ def _exponent(rows: pd.DataFrame) -> str:
     rate = _rate(rows)
     if rate.verdict == "absent":
         return "none"
-    return f"{rate.exponent:.2f} ({rate.ci[0]:.2f} to {rate.ci[1]:.2f})"
+    return f"{rate.exponent:z.2f} ({rate.ci[0]:z.2f} to {rate.ci[1]:z.2f})"
 
 
 def summarise(table: pd.DataFrame) -> Iterator[Any]:
@@ -178,4 +178,7 @@ def summarise(table: pd.DataFrame) -> Iterator[Any]:
     rejected = every.assign(
         moments=every["pvalue"] <= 0.05, dhsic=(papers <= 0.05).where(papers.notna()).mean(axis=1)
     )
-    yield rejected.groupby([*NET, "tested"])[["moments", "dhsic"]].mean()
+    hidden = rejected[rejected["layer"].isin([0, 2, 3, 4])]
+    yield hidden.groupby(["parametrisation", "tested"])[["moments", "dhsic"]].mean()
+    starts = rejected.query("tested == 'start'")["moments"]
+    yield f"{starts.mean():.1%} of {len(starts)} untrained matrices are rejected."

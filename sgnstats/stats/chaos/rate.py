@@ -23,7 +23,7 @@ _CLEAR = 4.0  # standard errors under independence, which some width's effect mu
 class ChaosRate(Result):
     """effect ≈ prefactor × width^exponent. For state_dicts, of the matrices' root mean square."""
 
-    exponent: float  # NaN if no width shows dependence
+    exponent: float  # NaN if no width shows an effect
     ci: tuple[float, float]  # of the exponent; infinite where the data set no bound
     prefactor: float
     verdict: str  # the dependence "falls", "grows", is "flat", "unresolved" or "absent"
@@ -59,7 +59,7 @@ def chaos_rate(
     ChaosRate
         ``exponent`` and ``ci``. The ``verdict`` is ``"flat"`` if the interval lies within ±0.1,
         else ``"falls"`` or ``"grows"`` if it leaves out 0, else ``"unresolved"``; it is ``"absent"``
-        if no width shows dependence. :func:`sgnstats.plot.chaos_rate` draws it.
+        if no width shows an effect. :func:`sgnstats.plot.chaos_rate` draws it.
 
     Examples
     --------
@@ -190,7 +190,7 @@ def rate_of_estimates(
     law = fit_power_law(means, confidence) if is_present else NO_FIT
     notes = []
     if not is_present:
-        notes.append("No width shows clear dependence, so there is no rate to fit.")
+        notes.append("No width shows a clear effect, so there is no rate to fit.")
     if law.misfit_pvalue < 0.05:
         notes.append(
             "The effects do not follow one power of the width. The exponent is their average "
