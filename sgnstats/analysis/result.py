@@ -11,7 +11,7 @@ import pandas as pd
 
 from sgnstats.analysis.rows import summary_row
 from sgnstats.stats.gaussian.baseline import GaussianBaseline, NormalityTest
-from sgnstats.stats.results import Result, brief
+from sgnstats.stats.results import brief, plain
 from sgnstats.stats.stable.index import StableIndex
 from sgnstats.stats.tails.result import TailIndex
 from sgnstats.stats.trend import Trend
@@ -128,19 +128,3 @@ class Analysis:
 
 def _filled(table: pd.DataFrame) -> pd.DataFrame:
     return table.dropna(axis="columns", how="all")
-
-
-def plain(value: Any) -> Any:
-    if isinstance(value, Result):
-        value = {f.name: getattr(value, f.name) for f in fields(value) if f.repr}  # type: ignore[arg-type]
-    elif isinstance(value, pd.DataFrame):
-        value = value.reset_index().to_dict("records")
-    elif isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if value is pd.NA or (isinstance(value, float) and not np.isfinite(value)):
-        return None if pd.isna(value) else str(value)
-    return value

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from sgnstats._version import __version__
-from sgnstats.analysis.result import plain
 from sgnstats.experiment.checkpoints import Checkpoint, Family
 from sgnstats.report.chaos import effect_table, notes, rate_table, sentences
 from sgnstats.stats.chaos.api import ChaosTest, chaos_test
 from sgnstats.stats.chaos.rate import ChaosRate, chaos_rate
+from sgnstats.stats.results import plain
 from sgnstats.store.atomic import write_text
 from sgnstats.store.export import cell
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from sgnstats._version import __version__
 from sgnstats.analysis import Analysis, analyze
-from sgnstats.analysis.result import plain
 from sgnstats.experiment.chaos import CHAOS_VERSION
 from sgnstats.experiment.identity import digest_of
 from sgnstats.experiment.sweep import sweep_table
 from sgnstats.plot import figures, save_figure
 from sgnstats.report.page import write_page
 from sgnstats.stats.fits.fitting import FOR_RUNS
+from sgnstats.stats.results import plain
 from sgnstats.store.atomic import write_text
 from sgnstats.store.netcdf import load
 from sgnstats.store.steps import failure_files, step_files

@@ -24,7 +24,7 @@ _COLUMNS = {
 }
 _CAPTIONS = {
     "rate": (
-        "The effect against width, with 95% intervals and the fitted powers. A triangle marks the "
+        "The effect against width, with 95% intervals and the fitted powers. An open triangle marks the "
         "upper end of an interval that reaches zero."
     ),
     "effects": (
@@ -93,7 +93,7 @@ def sentences(family: Record) -> list[str]:
         largest = max(dependent, key=lambda row: row["effect"])
         name = f" among them, in {largest['matrix']}," * (n_matrices > 1)
         part = max(_PART_WORDS, key=largest.__getitem__)
-        source = f", and comes mostly from {_PART_WORDS[part]}" * (largest["low"] > 0)
+        source = f", and its largest part comes from {_PART_WORDS[part]}" * (largest["low"] > 0)
         found = [
             f"Independence is rejected{where} for {what} (p = {test['pvalue']:.3g}).",
             f"The {'largest ' * (n_matrices > 1)}effect{name} is {largest['effect']:.3g} (95% "

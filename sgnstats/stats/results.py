@@ -1,4 +1,4 @@
-"""How results print, in a terminal and in a notebook."""
+"""How results print, in a terminal, in a notebook and as JSON."""
 
 from dataclasses import fields
 from html import escape
@@ -44,3 +44,22 @@ class Result:
             f"<tr><th>{name}</th>{cell}{escape(text)}</td></tr>" for name, text in self._lines()
         )
         return f"<table><caption>{type(self).__name__}</caption>{rows}</table>"
+
+
+def plain(value: Any) -> Any:
+    """Results, tables and arrays as JSON holds them: NaN as None, and infinity as text."""
+    import pandas as pd
+
+    if isinstance(value, Result):
+        value = {f.name: getattr(value, f.name) for f in fields(value) if f.repr}  # type: ignore[arg-type]
+    elif isinstance(value, pd.DataFrame):
+        value = value.reset_index().to_dict("records")
+    elif isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if value is pd.NA or (isinstance(value, float) and not np.isfinite(value)):
+        return None if pd.isna(value) else str(value)
+    return value

@@ -41,7 +41,7 @@ def test_every_format_gives_the_functions_numbers(cli, tmp_path, rng):
         assert record["ci"] == list(expected.ci)
     text = cli("chaos", "last.PT").stdout
     assert "rejected in 1 of 2 matrices" in text
-    assert "mostly from low-rank structure" in text
+    assert "part comes from low-rank structure" in text
     assert "No dependence" in cli("chaos", "last.PT", "--matrix", "<b>*").stdout
 
 
