@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from sgnstats._version import __version__
 
@@ -81,6 +82,9 @@ def run(
     ] = None,
     width: Annotated[int | None, _option("Units in a hidden layer.")] = None,
     depth: Annotated[int | None, _option("Number of layers.")] = None,
+    parametrisation: Annotated[
+        str | None, _option("For mlp: standard (default) or mean-field.")
+    ] = None,
     optimizer: Annotated[str | None, _option("sgd, momentum or adam.")] = None,
     learning_rate: Annotated[float | None, _option("The optimizer's rate.")] = None,
     batch_size: Annotated[int | None, _option("For training and for the noise.")] = None,
@@ -92,6 +96,10 @@ def run(
     n_draws: Annotated[int | None, _option("Batches per measurement. Default: 1000.")] = None,
     n_projections: Annotated[
         int | None, _option("Random directions to record. Default: 0.")
+    ] = None,
+    keep_weights: Annotated[
+        bool | None,
+        _option("Keep the weights of the start and the measured steps.", "--keep-weights"),
     ] = None,
     method: Annotated[
         str | None, _option("auto (default), gram, factored, vectorised or loop.")
@@ -166,6 +174,76 @@ def analyze(
                 analysis, stem, file.name, attrs, seed=seed, venue=venue, with_overview=True
             )
             for path in (*files, write_report(out, venue)):
+                print("Wrote", path, file=sys.stderr)
+
+
+class _InitialTakesSeveral(TyperCommand):
+    """``end*.pt --initial start*.pt`` would otherwise make checkpoints of all starts but one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flags = {name for p in self.params if getattr(p, "is_flag", False) for name in p.opts}
+        explicit = []
+        option = ""  # the last one seen
+        awaits_value = has_checkpoint = False
+        for word in args:
+            if word.startswith("-"):
+                option = word.partition("=")[0]
+                awaits_value = word == option and word not in flags
+            elif awaits_value:
+                awaits_value = False
+            elif option == "--initial" and has_checkpoint:
+                explicit.append(option)
+            else:
+                has_checkpoint = True
+                option = ""
+            explicit.append(word)
+        return super().parse_args(ctx, explicit)
+
+
+@app.command(cls=_InitialTakesSeveral)
+def chaos(
+    checkpoints: Annotated[
+        list[Path],
+        typer.Argument(
+            help="Checkpoints (.pt, .safetensors, .npy, .npz), or runs or a sweep's folder with "
+            "kept weights. Those of one width are replicas, and several widths give a rate.",
+            show_default=False,
+        ),
+    ],
+    initial: Annotated[
+        list[Path] | None,
+        _option(
+            "The weights before training: a file for each checkpoint, in order, or for each width."
+        ),
+    ] = None,
+    increments: Annotated[bool, _option("Test the change from the start.", "--increments")] = False,
+    matrix: Annotated[
+        list[str] | None,
+        _option("Test only the matrices so named, as in '*.mlp.*'. May be repeated."),
+    ] = None,
+    step: Annotated[
+        int | None, _option("Of runs, the kept step to test. Default: the last.")
+    ] = None,
+    as_json: Annotated[bool, _option("Print JSON.", "--json")] = False,
+    out: Annotated[
+        Path | None, _option("Also write a report, JSON, tables and figures to this folder.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Of the shuffles.", min=0)] = 0,
+    venue: VenueOption = "icml",
+) -> None:
+    """Test whether the entries of each weight matrix are independent, and measure how far not."""
+    with _one_line_errors():
+        from sgnstats.experiment import chaos as command
+        from sgnstats.experiment.checkpoints import read_families
+
+        families = read_families(checkpoints, initial or [], step, matrix or [])
+        findings = [command.examine(family, increments, seed) for family in families]
+        record = command.as_record(findings, seed)
+        print(command.as_json(record) if as_json else command.as_text(record))
+        if out is not None:
+            from sgnstats.experiment.folder import write_report
+
+            for path in (*command.write(findings, record, out, venue), write_report(out, venue)):
                 print("Wrote", path, file=sys.stderr)
 
 
