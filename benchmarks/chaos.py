@@ -183,17 +183,16 @@ def rates() -> None:
 
 
 def speed() -> None:
-    header("Side", "`chaos_test` (s)", "One product (s)", "Products", "dHSIC (s)", "Process (GB)")
+    header("Side", "`chaos_test` (s)", "One product (s)", "Products", "Process (GB)")
     for n in (64, 256, 1024, 4096):
         w = np.random.default_rng(0).normal(size=(n, n))
         other = w.copy()
-        ours, product, dhsic = best_of(
+        ours, product = best_of(
             partial(sgn.chaos_test, w),
             partial(np.matmul, w, other),
-            partial(sgn.chaos_test, w, method="dhsic"),
         )
         _, gigabytes = isolated(f"w = rng.normal(size=({n}, {n}))", "sgn.chaos_test(w)")
-        row([n, ours, product, f"{ours / product:,.0f}", dhsic, gigabytes])
+        row([n, ours, product, f"{ours / product:,.0f}", gigabytes])
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def squared_effect(breakdowns: Sequence[Breakdown], law: NullLaw) -> SquaredEffe
         null_variance=null_variance,
         extra_variance=float(extra),
         degrees=_satterthwaite(variances.sum() + 1e-9 * null_variance, variances, degrees),
-        gaussian_error=float(np.average(errors, weights=variances + 1e-9 * null_variance)),
+        gaussian_error=float(max(errors)),
     )
     return _allowing_for_spread(estimate, by_row.mean(1))
 
