@@ -22,6 +22,9 @@ from sgnstats.capture.parameters import Parameters
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trace.graph import survey
 
+# One flat vector; or a list, which receives each parameter's own flat gradient without a copy.
+Out = Tensor | list[Tensor]
+
 
 class Backward:
     """``originals`` are the ids of tensors for which twins stand in.
@@ -125,7 +128,7 @@ class Backward:
             for hook in list(internals.accumulation_hooks(parameter).values()):
                 hook(parameter)
 
-    def collect(self, out: Tensor) -> None:
+    def collect(self, out: Out) -> None:
         """Write the gradient to ``out``. A complex entry is its real and its imaginary part."""
         parts = []
         for i, (tensor, span) in enumerate(
@@ -135,12 +138,16 @@ class Backward:
             if i in self._arrived and _is_zero(gradient) and self._was_stepped(i):
                 gradient = self._sum_of_arrivals(i)
                 self.is_consumed = True
-            parts.append(
-                out.new_zeros(span.stop - span.start) if gradient is None else _flat(gradient)
-            )
+            if gradient is None:
+                gradient = tensor.new_zeros(1, dtype=tensor.dtype.to_real())
+                gradient = gradient.expand(span.stop - span.start)
+            parts.append(_flat(gradient))
             tensor.grad = None
         self._may_be_consumed = self.is_consumed or (self._may_be_consumed and not self._arrived)
         self._arrived.clear()
+        if isinstance(out, list):
+            out[:] = [part.detach() for part in parts]
+            return
         with torch.no_grad():
             torch.cat(parts, out=out)
 

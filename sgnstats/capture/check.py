@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgnstats.capture.backward import Out
 from sgnstats.capture.errors import CheckFailed, LostDigits
 from sgnstats.capture.probe import Findings, Passes, even_chunks, failures_as
 from sgnstats.capture.problem import Problem, is_stock_criterion
@@ -35,15 +36,16 @@ _SMALLEST_NORM = 1e-35  # of a float32 gradient that has not underflowed
 
 @dataclass(frozen=True, kw_only=True)
 class PlainPass:
-    gradient: Tensor
+    gradient: Tensor  # empty for a model too large to hold it
     loss: float
 
 
 def plain_pass(request: Request, batches: np.ndarray, draw: int) -> PlainPass:
     problem = request.problem
-    gradient = problem.empty(problem.parameters.size)
+    gradient = problem.empty(0 if request.is_lean else problem.parameters.size)
     key = request.key(batches.shape[1], draw)
-    loss = problem.batch_gradient(problem.micro_batches(batches[draw]), gradient, key)
+    out: Out = [] if request.is_lean else gradient
+    loss = problem.batch_gradient(problem.micro_batches(batches[draw]), out, key)
     return PlainPass(gradient=gradient, loss=float(loss))
 
 
@@ -183,9 +185,18 @@ class Check:
         for k, (batches, draws) in enumerate(
             zip(self.request.batches, measurement.draws, strict=True)
         ):
+            if draws.is_repeatable is False:
+                raise CheckFailed(f"a draw on the {path} path differs from its repeat")
+            if self.request.is_lean:  # its draws were plain passes, and it has repeated some
+                continue
             for draw in self._chosen(draws, is_first_size=k == 0):
-                is_first = k == 0 and draw == 0
-                plain = self.first if is_first else plain_pass(self.request, batches, draw)
+                local = measurement.local
+                if local is not None and local.is_random:
+                    with local.same_masks(batches, draw):
+                        plain = plain_pass(self.request, batches, draw)
+                else:
+                    is_first = k == 0 and draw == 0
+                    plain = self.first if is_first else plain_pass(self.request, batches, draw)
                 excess = self._excess(plain.gradient, draws, draw)
                 if excess <= 1:
                     continue
@@ -210,6 +221,8 @@ class Check:
 
     def same_gradient(self, wide: PlainPass, single: PlainPass, draws: Draws) -> None:
         """As :meth:`same_loss`, for the backward pass. ``draws`` tell how large the noise is."""
+        if not (len(wide.gradient) and len(single.gradient)):
+            return
         noise = float(draws.squares[0].sum().sqrt())
         allowed = _WORST_KINK * noise + _PROMISED * self._norms(wide.gradient)[0] + _SMALLEST_NORM
         if self._norms(wide.gradient - single.gradient)[0] > allowed:
@@ -217,7 +230,7 @@ class Check:
 
     def _chosen(self, draws: Draws, *, is_first_size: bool) -> list[int]:
         largest = int(draws.squares.sum(1).nan_to_num(0, 0, 0).argmax())
-        return list(dict.fromkeys([0, largest])) if is_first_size else [largest]
+        return list(dict.fromkeys([*[0] * is_first_size, largest, *draws.telling]))
 
     def _excess(self, gradient: Tensor, draws: Draws, draw: int) -> float:
         """The largest error among a draw's numbers, in units of what is allowed."""

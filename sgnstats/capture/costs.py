@@ -25,6 +25,8 @@ class Shape(NamedTuple):
     pairs: int = 0
     rows: int = 0
     density: float = 1  # the share of the table that is not zero
+    is_ghost: bool = False  # whether every example has as many pairs, each with its own row
+    tokens: int = 0  # further pairs of a ghost, whose left factor is a token
 
     @property
     def is_factored(self) -> bool:
@@ -34,6 +36,13 @@ class Shape(NamedTuple):
     def size(self) -> int:
         """The entries of one example's gradient."""
         return self.left * self.right if self.is_factored else self.left
+
+    @property
+    def held(self) -> int:
+        """The entries that are kept for all examples."""
+        if not self.is_factored:
+            return self.n * self.left
+        return self.pairs * self.left + (self.rows + self.tokens) * self.right
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +68,8 @@ class Costs:
         """Forming each example's gradient from its outer products."""
         if not shape.is_factored:
             return 0
-        return (shape.pairs * self.sparse_product + shape.n * self.element) * shape.size
+        product = self.product if shape.is_ghost else self.sparse_product
+        return (shape.pairs * product + shape.n * self.element) * shape.size
 
     def gram_written_out(self, shape: Shape) -> float:
         """The Gram matrix from the gradients themselves: n² inner products of ``size`` entries."""
@@ -86,6 +96,10 @@ class Costs:
         """The Gram matrix, the cheaper way."""
         if not shape.is_factored:
             return self.gram_written_out(shape)
+        if shape.tokens and shape.pairs:
+            return self.gram_written_out(shape)
+        if shape.tokens:  # only equal tokens meet
+            return shape.tokens * shape.n * (shape.right * self.product + 2 * self.lookup)
         return min(self.gram_written_out(shape), self.gram_from_factors(shape))
 
     def gram_draw(self, n: int, batch_size: int) -> tuple[float, float]:
@@ -95,7 +109,11 @@ class Costs:
         return by_lookups, by_counts
 
     def factored_draw(self, shape: Shape, batch_size: int) -> float:
-        """One draw on the factored path, which keeps factors only at one pair an example."""
+        """One draw on the factored path, which keeps ghosts and single pairs in factors."""
+        if shape.is_ghost:
+            share = batch_size / shape.n
+            formed = shape.size * (share * shape.pairs * self.product + 4 * self.element)
+            return formed + share * shape.held * self.element
         if not shape.is_factored or shape.pairs != shape.n:
             return shape.size * (batch_size + 4) * self.element / 2
         # For each example of the batch:

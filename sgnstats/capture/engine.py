@@ -27,6 +27,7 @@ from sgnstats.capture.problem import Subject, isolated_problem
 from sgnstats.capture.ranks import Team
 from sgnstats.capture.request import Request, make_request
 from sgnstats.capture.result import UNREPEATABLE, Outcome, to_dataset
+from sgnstats.tensors.rows import squared_norms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,4 +137,8 @@ def _examined_and_measured(request: Request, single: PlainPass | None) -> Outcom
     except LostDigits as doubt:
         doubt.first = first
         raise
+    if request.is_lean:  # the examples need its room
+        for draws in outcome.measurement.draws:
+            draws.mean_square = float(squared_norms(draws.reference[None]))
+            draws.reference = draws.reference.new_empty(0)
     return replace(outcome, examples=measure_examples(job, outcome.measurement))

@@ -1,6 +1,7 @@
 """Learn what holds for a problem: from one plain pass, the probe, and the check of its proposal."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from sgnstats.capture import precision
 from sgnstats.capture.check import Check, PlainPass, plain_pass
-from sgnstats.capture.data.batches import is_ragged
+from sgnstats.capture.data.batches import filled, is_ragged
 from sgnstats.capture.errors import (
     CheckFailed,
     Diverged,
@@ -18,12 +19,27 @@ from sgnstats.capture.errors import (
     NotApplicable,
     NotSeparable,
 )
-from sgnstats.capture.probe import RANDOM, Findings, Trace, failures_as, has_hooks, probe
+from sgnstats.capture.probe import (
+    RANDOM,
+    UNEVEN,
+    Findings,
+    Trace,
+    failures_as,
+    has_hooks,
+    notice_one_graph,
+    probe,
+    record_chunk,
+)
 from sgnstats.capture.problem import Problem, WeighsMicroBatches
 from sgnstats.capture.request import Request
 from sgnstats.capture.trace.custom import deciding_operators, is_users_own
 from sgnstats.capture.trace.graph import survey
+from sgnstats.capture.trace.quiet import without_noise
 from sgnstats.capture.trees import map_leaves
+
+TOO_LARGE = (
+    "the model is too large for memory_budget to hold the gradients that sharing is checked with"
+)
 
 
 def examine(request: Request, first: PlainPass) -> tuple[Findings, Check]:
@@ -35,7 +51,7 @@ def examine(request: Request, first: PlainPass) -> tuple[Findings, Check]:
     if request.may_widen and precision.is_known_to_lose_digits(problem, findings):
         raise LostDigits
     check = Check(request, first, _half_precision(problem, findings.trace))
-    if not findings.coupling:
+    if findings.weighting:
         findings = _confirmed(request, findings, check)
     if findings.reduction == "sum" and problem.accumulate > 1 and not problem.adds_micro_batches:
         problem.adds_micro_batches = True
@@ -55,8 +71,10 @@ def first_pass(request: Request) -> PlainPass:
         require_finite_weights(problem)
     if not problem.backward.has_run and np.isfinite(first.loss) and first.loss != 0:
         raise ValueError("The loss does not depend on the model's trainable parameters.")
-    if request.options.neighbours:
-        _require_sampled_edges(problem)
+    if problem.source.neighbours:
+        _require_sampled_edges(problem, request.batches[0][0])
+        if problem.source.leaves_out_nodes:  # type: ignore[attr-defined]
+            first = plain_pass(request, request.batches[0], 0)
     return first
 
 
@@ -95,7 +113,7 @@ def require_finite_weights(problem: Problem) -> None:
             raise Diverged(f"The model has diverged: {name} holds NaN or infinity.")
 
 
-def _require_sampled_edges(problem: Problem) -> None:
+def _require_sampled_edges(problem: Problem, batch: np.ndarray) -> None:
     """A model that keeps its own adjacency would make ``neighbours=`` do nothing."""
     cached = [name for name, m in problem.model.named_modules() if getattr(m, "cached", 0) is True]
     if cached:
@@ -103,15 +121,26 @@ def _require_sampled_edges(problem: Problem) -> None:
             f"neighbours= cannot sample the edges that {cached[0] or 'the model'} keeps with "
             "cached=True. Build it with cached=False."
         )
-    outputs = []
-    for with_edges in (True, False):
-        with problem.fresh_pass():
-            outputs.append(problem.source.all_outputs(problem.model, with_edges=with_edges))  # type: ignore[attr-defined]
-    if torch.equal(*outputs) and bool(outputs[0].any()):
+    source: Any = problem.source
+    seeds = source.fetch(source.index(filled(batch)))
+
+    def output(**options: bool) -> Any:
+        with problem.fresh_pass(), without_noise(), torch.no_grad():
+            return source.sampled_output(problem.model, seeds, **options)
+
+    whole = output(leaves_out_nodes=False)
+    can_tell = bool(whole.any()) and source.has_edges_into(seeds)
+    if can_tell and torch.equal(whole, output(leaves_out_nodes=False, with_edges=False)):
         raise ValueError(
             "neighbours= would change nothing: the model gives the same output without any edge. "
             "It keeps an adjacency of its own, or reads none."
         )
+    # A model may hold a row for each node, or take statistics over all of them.
+    with suppress(Exception):
+        compact = output(leaves_out_nodes=True)
+        scale = float(whole.abs().max())
+        source.leaves_out_nodes = torch.allclose(compact, whole, rtol=1e-4, atol=1e-5 * scale)
+    problem.isolation.learn()
 
 
 def _require_same_on_all_ranks(request: Request, first: PlainPass) -> None:
@@ -128,7 +157,13 @@ def _require_same_on_all_ranks(request: Request, first: PlainPass) -> None:
 def _proposal(request: Request) -> Findings:
     problem = request.problem
     team = request.team
-    if any(team.gathered(problem.isolation.is_random)):
+    is_random = any(team.gathered(problem.isolation.is_random))
+    if request.is_lean:
+        reason = RANDOM if is_random else TOO_LARGE
+        return Findings(coupling=reason, is_random=is_random, only_plain=TOO_LARGE)
+    with team.in_step():
+        notice_one_graph(problem, request.batches[0][0])
+    if is_random:
         return Findings(coupling=RANDOM, is_random=True, only_plain=RANDOM)
     if any(map(is_ragged, request.batches)):
         reason = "the batches differ in size"
@@ -143,7 +178,8 @@ def _proposal(request: Request) -> Findings:
     finally:
         problem.isolation.learn()  # a forward pass without its backward pass may leave more behind
     if problem.accumulate > 1 and isinstance(problem.forward, WeighsMicroBatches):
-        return findings.coupled(findings.coupling or "the framework weights the micro-batches")
+        reason = findings.coupling or "the framework weights the micro-batches"
+        return replace(findings.coupled(reason), weighting=None)
     return findings
 
 
@@ -158,23 +194,50 @@ def _confirmed(request: Request, findings: Findings, check: Check) -> Findings:
     """The findings with the loss's reduction, or with the reason why it has none."""
     problem = request.problem
     assert findings.trace is not None
+    if findings.uneven:
+        return _without_hooks(request, findings)
     try:
         with request.team.in_step():
             if not bool(check.first.gradient.isfinite().all()):
                 _require_overflow_allowed(request)
                 raise NotSeparable("the gradient of the first batch is not finite")
-            deciding = _deciding_in_backward(problem, findings.trace)
             reduction = check.reduction(findings.kept or problem)
     except CheckFailed as reason:
         problem.isolation.learn()  # a pass that broke off may leave more behind
+        if unevenness := _unevenness_of_first_batch(request, findings):
+            return _without_hooks(request, findings.coupled(unevenness))
         return findings.distrusted(str(reason))
+    except NotSeparable as reason:
+        return findings.coupled(str(reason))
+    return _without_hooks(request, replace(findings, reduction=reduction))
+
+
+def _unevenness_of_first_batch(request: Request, findings: Findings) -> str:
+    """It may hold padding or an ignored target where the probe's few examples had none."""
+    problem = request.problem
+    try:
+        with problem.fresh_pass():
+            record_chunk(problem, findings, problem.micro_batches(request.batches[0][0])[0])
+    except NotSeparable as reason:
+        return str(reason) if str(reason) in UNEVEN else ""
+    finally:
+        problem.isolation.learn()
+    return ""
+
+
+def _without_hooks(request: Request, findings: Findings) -> Findings:
+    """The same findings, unless something in the backward pass sees the whole batch."""
+    assert findings.trace is not None
+    try:
+        with request.team.in_step():
+            deciding = _deciding_in_backward(request.problem, findings.trace)
     except NotSeparable as reason:
         return findings.coupled(str(reason))
     if deciding:
         return findings.coupled(f"a custom backward pass looks at its batch by {deciding[0]}")
-    if has_hooks(problem, findings.trace):
+    if has_hooks(request.problem, findings.trace):
         return findings.coupled("a hook sees the gradient of the whole batch, and may change it")
-    return replace(findings, reduction=reduction)
+    return findings
 
 
 def _deciding_in_backward(problem: Problem, trace: Trace) -> list[str]:

@@ -15,13 +15,18 @@ from sgnstats.capture.errors import (
 )
 from sgnstats.capture.examine import diverged
 from sgnstats.capture.paths.complement import smaller_side, turn_back
-from sgnstats.capture.paths.job import Job, Path
+from sgnstats.capture.paths.job import Job, Path, pass_seconds
 from sgnstats.capture.paths.loop import Loop
 from sgnstats.capture.paths.plan import make_plan
 from sgnstats.capture.per_example.sample import choose_examples
 from sgnstats.capture.probe import Findings, failures_as
 from sgnstats.capture.request import Measurement, Request
 from sgnstats.capture.result import UNREPEATABLE, Outcome
+
+ONE_PASS = "; each draw took one pass, and its product with the mean of the later ones is estimated"
+FULL_PASS_IS_DEAR = "the full-data gradient would cost far more than the draws"
+_DEAR_SECONDS = 30  # nominal; a shorter full pass is always made
+_DEAR_RATIO = 10  # examples in the data for each in the draws
 
 
 def measure(findings: Findings, check: Check) -> tuple[Outcome, Job]:
@@ -53,6 +58,8 @@ def _reference(request: Request, findings: Findings) -> tuple[str, str]:
     """What is subtracted, and why."""
     wanted = request.options.reference
     obstacle = findings.coupling or request.reference_obstacle
+    if not obstacle and wanted == "auto" and _is_full_pass_dear(request, findings):
+        return "draws", FULL_PASS_IS_DEAR
     if not obstacle and wanted != "draws":
         return "full", "the loss is separable"
     if wanted == "full" and obstacle == OUT_OF_MEMORY:
@@ -71,6 +78,15 @@ def _reference(request: Request, findings: Findings) -> tuple[str, str]:
             f"be at least 2."
         )
     return "draws", obstacle or "asked for"
+
+
+def _is_full_pass_dear(request: Request, findings: Findings) -> bool:
+    source = request.problem.source
+    n_drawn = sum(batches.size for batches in request.batches)
+    if source.one_graph or len(request.batches[0]) < 2 or len(source) <= _DEAR_RATIO * n_drawn:
+        return False
+    assert findings.trace is not None
+    return pass_seconds(request.problem, findings.trace, len(source)) > _DEAR_SECONDS
 
 
 def _does_not_apply(request: Request, reason: str) -> str:
@@ -111,7 +127,8 @@ def _measured(request: Request, findings: Findings, check: Check) -> tuple[Outco
             findings=findings,
             measurement=measurement,
             method=path.name,
-            method_reason=_method_reason(request, path, refusals),
+            method_reason=_method_reason(job, path, refusals)
+            + ONE_PASS * any(draws.error is not None for draws in measurement.draws),
             is_repeatable=is_repeatable,
             reference=reference,
             reference_reason=reference_reason,
@@ -172,10 +189,12 @@ def _check(job: Job, path: Path, measurement: Measurement) -> bool:
     return True
 
 
-def _method_reason(request: Request, path: Path, refusals: list[str]) -> str:
+def _method_reason(job: Job, path: Path, refusals: list[str]) -> str:
     if path.name in ("gram", "factored"):
-        return ", as ".join([f"the loss is separable; {path.how}", *refusals[:1]])
-    if request.options.method != "auto":
+        kind = "a weighted sum over the examples" if job.findings.uneven else "separable"
+        rounding = "; each example is rounded to bfloat16 as in another batch" * job.problem.is_half
+        return ", as ".join([f"the loss is {kind}; {path.how}", *refusals[:1]]) + rounding
+    if job.request.options.method != "auto":
         return "asked for"
     reasons = [*dict.fromkeys(refusals), *([path.how] if path.how else [])]
     return f"per-example gradients are not shared, because {'; '.join(reasons)}"

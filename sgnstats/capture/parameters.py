@@ -62,7 +62,11 @@ class Parameters:
             totals = rows.new_zeros(len(rows), len(self.layers), dtype=torch.float64)
             index = self._layer_of_entry.expand_as(rows)
             return totals.scatter_add_(1, index, rows.double().square())
-        by_tensor = squared_norms_of_parts(rows, [span.stop - span.start for span in self.spans])
+        widths = [span.stop - span.start for span in self.spans]
+        return self.by_layer(squared_norms_of_parts(rows, widths))
+
+    def by_layer(self, by_tensor: Tensor) -> Tensor:
+        """From (row, tensor) to the sums as (row, layer)."""
         return nn.functional.pad(by_tensor, (0, 1))[:, self._members].sum(2)
 
 

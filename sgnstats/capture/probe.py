@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgnstats.capture.data.batches import is_ragged
+from sgnstats.capture.data.datasets import PADS
 from sgnstats.capture.errors import (
     OUT_OF_MEMORY,
     CannotRestore,
@@ -20,10 +22,20 @@ from sgnstats.capture.errors import (
 )
 from sgnstats.capture.problem import Key, Problem
 from sgnstats.capture.trace import internals
+from sgnstats.capture.trace.denominators import (
+    CLASS_WEIGHTS,
+    DIVIDES,
+    IGNORES,
+    OVER_NODES,
+    Denominator,
+)
 from sgnstats.capture.trace.separability import READS_SHAPE, READS_VALUE, Separability
-from sgnstats.capture.trace.tape import Tape
+from sgnstats.capture.trace.tape import Tape, storage
+from sgnstats.capture.trees import tensors_in
 
 RANDOM = "the model or the data is random (dropout, augmentation or neighbour sampling)"
+# Couplings under which a batch's gradient is still a weighted sum of its examples' own.
+UNEVEN = (IGNORES, CLASS_WEIGHTS, OVER_NODES, DIVIDES, PADS)
 # A prime that few constants are multiples of, so that dividing by the batch's size is recognised.
 N_PROBED = 7
 _CHUNK_ELEMENTS = 1 << 23  # activations of one chunk of a full pass
@@ -67,6 +79,14 @@ Passes = Problem | KeptForward  # what gives the gradient of some examples
 
 
 @dataclass(frozen=True, kw_only=True)
+class Weighting:
+    """How the analysis found the examples' terms to be combined."""
+
+    denominator: Denominator | None  # None if all examples weigh the same
+    is_summed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Findings:
     """What is known of a problem."""
 
@@ -75,17 +95,25 @@ class Findings:
     is_random: bool = False
     trace: Trace | None = None
     kept: KeptForward | None = None
+    weighting: Weighting | None = None
     only_plain: str = ""  # why nothing but the plain loop may run, if so
 
+    @property
+    def uneven(self) -> Weighting | None:
+        """The weighting, where the loss is not separable and per-example gradients still serve."""
+        return self.weighting if self.coupling else None
+
     def scale(self, batch_size: int) -> int:
-        """The batch gradient over the mean of the batch's per-example gradients."""
-        return batch_size if self.reduction == "sum" else 1
+        """The batch gradient over the (weighted) mean of the batch's per-example gradients."""
+        is_summed = self.uneven.is_summed if self.uneven else self.reduction == "sum"
+        return batch_size if is_summed else 1
 
     def coupled(self, reason: str) -> "Findings":
-        return replace(self, coupling=reason, reduction=None)
+        weighting = self.weighting if reason in UNEVEN else None
+        return replace(self, coupling=reason, reduction=None, weighting=weighting)
 
     def distrusted(self, reason: str) -> "Findings":
-        return replace(self, coupling=reason, reduction=None, only_plain=reason, kept=None)
+        return replace(self.coupled(reason), only_plain=reason, kept=None)
 
 
 @contextmanager
@@ -140,36 +168,66 @@ def probe(problem: Problem, real_batch: Tensor) -> Findings:
         return Findings(coupling=RANDOM, is_random=True, only_plain=RANDOM)
     kept = None
     try:
-        _audit(problem, trace)
+        unevenness = _unevenness(problem, trace)
         analysis.require_unread(trace.tape.escapes)
         if source.one_graph and all(map(analysis.has_example_rows, (trace.output, trace.target))):
             kept = KeptForward(problem, trace.output, trace.target)
         analysis.require(trace.loss)
-        _require_none_ignored(trace)
     except NotSeparable as reason:
         return Findings(coupling=str(reason), trace=trace, kept=kept)
-    return Findings(coupling="", trace=trace, kept=kept)
+    is_summed = analysis.summed.get(storage(trace.loss)) == {"sum"}
+    weighting = Weighting(denominator=analysis.denominator, is_summed=is_summed)
+    coupling = analysis.unevenness or unevenness
+    return Findings(coupling=coupling, trace=trace, kept=kept, weighting=weighting)
 
 
-def _audit(problem: Problem, trace: Trace) -> None:
-    with problem.continued_pass(), failures_as(NotSeparable, "an example cannot be read alone"):
-        problem.source.audit(trace.positions, trace.batch)
-
-
-def _require_none_ignored(trace: Trace) -> None:
-    if trace.tape.ignores_targets:
-        raise NotSeparable("ignored targets make the loss's denominator depend on the batch")
+def _unevenness(problem: Problem, trace: Trace) -> str:
+    """What in this batch's data makes its examples uneven. Raises NotSeparable if they vary."""
+    try:
+        with (
+            problem.continued_pass(),
+            failures_as(NotSeparable, "an example cannot be read alone"),
+        ):
+            problem.source.audit(trace.positions, trace.batch)
+    except NotSeparable as reason:
+        if str(reason) != PADS:
+            raise
+        return PADS
+    return IGNORES if trace.tape.ignores_targets else ""
 
 
 def has_hooks(problem: Problem, trace: Trace) -> bool:
     """Whether a hook sees gradients. It may act on rare batches only, which no check would meet."""
-    return (
-        trace.tape.adds_hooks
-        or problem.backward.is_consumed
-        or any(
-            internals.gradient_hooks(tensor) or internals.accumulation_hooks(tensor)
-            for tensor in problem.parameters.tensors
-        )
+    return trace.tape.adds_hooks or has_parameter_hooks(problem)
+
+
+def has_parameter_hooks(problem: Problem) -> bool:
+    return problem.backward.is_consumed or any(
+        internals.gradient_hooks(tensor) or internals.accumulation_hooks(tensor)
+        for tensor in problem.parameters.tensors
+    )
+
+
+def notice_one_graph(problem: Problem, batch: np.ndarray) -> None:
+    """Examples may be mere ids, by which ``forward`` picks rows of one pass over a whole graph.
+
+    That is how links and heterogeneous graphs are often trained. One pass then serves all.
+    """
+    source = problem.source
+    if source.one_graph or not source.holds_ids or is_ragged(batch):
+        return
+    positions = source.index(batch)
+    try:
+        with problem.fresh_pass(), failures_as(NotApplicable, "no tape"):
+            fetched = problem.fetch(positions)
+            tape = _record(problem, positions, fetched, Tape(tensors_in(fetched))).tape
+    except NotApplicable:
+        return
+    finally:
+        problem.isolation.learn()
+    of_all = tape.dependent_elements * len(source) / len(positions)
+    source.one_graph = (
+        tape.picks_shared_rows and of_all <= 20 * tape.work.elements + _CHUNK_ELEMENTS
     )
 
 
@@ -185,7 +243,7 @@ def even_chunks(problem: Problem, positions: np.ndarray, size: int) -> tuple[Ten
     return problem.source.index(positions).tensor_split(-(-len(positions) // size))
 
 
-def record_chunk(problem: Problem, probed: Trace, positions: Tensor) -> Trace:
+def record_chunk(problem: Problem, findings: Findings, positions: Tensor) -> Trace:
     """Within a pass, record a chunk of a full pass, and require of it what held for the probe.
 
     These conditions depend on the data, so they must hold on all of it.
@@ -196,9 +254,13 @@ def record_chunk(problem: Problem, probed: Trace, positions: Tensor) -> Trace:
         trace = _record(problem, positions, batch, Tape([tensor for tensor, _ in owners]))
     if trace.tape.has_own_generator:
         raise NotSeparable(RANDOM)
-    escapes = [escape for escape in trace.tape.escapes if not escape.by_pyg]
-    if len(escapes) > sum(not escape.by_pyg for escape in probed.tape.escapes):
+    assert findings.trace is not None
+    escapes, expected = (
+        [escape for escape in each.tape.escapes if not (escape.by_pyg or escape.is_shortcut)]
+        for each in (trace, findings.trace)
+    )
+    if len(escapes) > len(expected):
         raise NotSeparable(READS_SHAPE if escapes[-1].as_shape else READS_VALUE)
-    _audit(problem, trace)
-    _require_none_ignored(trace)
+    if (unevenness := _unevenness(problem, trace)) and not findings.uneven:
+        raise NotSeparable(unevenness)
     return trace

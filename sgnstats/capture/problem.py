@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from sgnstats.capture import ranks
-from sgnstats.capture.backward import Backward
+from sgnstats.capture.backward import Backward, Out
 from sgnstats.capture.data.batches import filled
 from sgnstats.capture.data.datasets import through_subsets
 from sgnstats.capture.data.laws import Law, law_of
@@ -143,7 +143,7 @@ class Problem:
         return self.criterion(*self.outputs(self.fetch(positions)))
 
     def gradient(
-        self, positions: Tensor, out: Tensor, key: Key = (0,), *, magnified: float = 1
+        self, positions: Tensor, out: Out, key: Key = (0,), *, magnified: float = 1
     ) -> Tensor:
         """Write to ``out`` the gradient of one forward and backward pass. Returns the loss.
 
@@ -152,11 +152,11 @@ class Problem:
         with self.fresh_pass(key):
             return self.gradient_of(lambda: [self.loss(positions)], out, magnified=magnified)
 
-    def batch_gradient(self, micro_batches: Sequence[Tensor], out: Tensor, key: Key) -> Tensor:
+    def batch_gradient(self, micro_batches: Sequence[Tensor], out: Out, key: Key) -> Tensor:
         """Like :meth:`gradient`, for a batch as training runs it."""
         if not micro_batches:  # Poisson sampling drew nobody
-            out.zero_()
-            return out.new_full((), torch.nan)
+            nothing = self.empty().fill_(torch.nan)
+            return self.gradient_of(lambda: [nothing], out)
         if self.accumulate == 1:
             return self.gradient(micro_batches[0], out, key)
         with self.fresh_pass(key):
@@ -189,7 +189,7 @@ class Problem:
     def gradient_of(
         self,
         losses: Callable[[], Iterable[Tensor]],
-        out: Tensor,
+        out: Out,
         *,
         magnified: float = 1,
         retain: bool = False,
@@ -202,7 +202,9 @@ class Problem:
                 self.backward.run(loss if scale == 1 else loss * scale, retain=retain)
                 total = loss.detach() if total is None else total + loss.detach()
             self.backward.collect(out)
-        if scale != 1:
+        if scale != 1 and isinstance(out, list):
+            out[:] = [part.to(self.dtype) / scale for part in out]
+        elif scale != 1 and isinstance(out, Tensor):
             out.div_(scale)
         return total
 
@@ -239,14 +241,21 @@ def data_roots(data: Any) -> list[Any]:
 
 
 def watched_source(
-    data: Any, isolation: Isolation, like: Tensor, dtype: torch.dtype | None, options: Options
+    data: Any,
+    isolation: Isolation,
+    like: Tensor,
+    dtype: torch.dtype | None,
+    options: Options,
+    has_forward: bool = False,
 ) -> tuple[Source, Law]:
     """Choosing a source may read the first example, and so run the data set's own code."""
     law = law_of(data)
     dataset = data.dataset if isinstance(data, DataLoader) else data
     isolation.watch_examples(through_subsets(dataset, [0]))
     with isolation.guarded():
-        source = as_source(data, like, dtype, options.budget, options.neighbours, law.ids)
+        source = as_source(
+            data, like, dtype, options.budget, options.neighbours, law.ids, has_forward
+        )
     isolation.watch({Owner.DATA: source.exposed()})
     if source.has_read_examples:
         isolation.learn()
@@ -277,7 +286,14 @@ def isolated_problem(
             }
         )
         parameters = select(subject.model, options.parameters, options.group_by)
-        source, law = watched_source(subject.data, isolation, parameters.tensors[0], dtype, options)
+        source, law = watched_source(
+            subject.data,
+            isolation,
+            parameters.tensors[0],
+            dtype,
+            options,
+            subject.forward is not None,
+        )
         backward = Backward(
             parameters,
             isolation,

@@ -15,10 +15,13 @@ from sgnstats.capture.errors import gigabytes
 from sgnstats.capture.options import DEFAULT_BATCH_SIZE, Options
 from sgnstats.capture.problem import Key, Problem
 from sgnstats.capture.ranks import Team
-from sgnstats.tensors.directions import choose_coordinates, unit_vectors
+from sgnstats.tensors.directions import Directions, choose_coordinates
 
 if TYPE_CHECKING:
-    from sgnstats.capture.per_example.factors import Block
+    from sgnstats.capture.local.passes import LocalPasses
+    from sgnstats.capture.per_example.ghost import Held
+
+_NEVER_LEAN = 1 << 26  # bytes of one gradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,7 @@ class Request:
     sampling: str  # their law, in words
     coordinates: np.ndarray
     budget: int  # the bytes that are left for a path
+    is_lean: bool  # whether the model is so large that only one flat vector may be held
     may_widen: bool  # whether a doubt about rounding can be settled by starting again in float64
 
     @property
@@ -44,18 +48,32 @@ class Request:
         return self.problem.law.obstacle or scaled
 
     @cached_property
-    def directions(self) -> Tensor:
+    def directions(self) -> Directions:
         like = self.problem.empty(0)
-        size = self.problem.parameters.size
-        return unit_vectors(self.options.n_projections, size, self.seed, like)
+        spans = self.problem.parameters.spans
+        return Directions(self.options.n_projections, spans, self.seed, like)
 
     @cached_property
     def _columns(self) -> Tensor:
         return torch.as_tensor(self.coordinates, device=self.problem.device)
 
+    @cached_property
+    def coordinates_by_parameter(self) -> list[tuple[Tensor, Tensor]]:
+        """For each parameter: its coordinates' columns among the features, and their places in it."""
+        pairs = []
+        for span in self.problem.parameters.spans:
+            is_here = (self.coordinates >= span.start) & (self.coordinates < span.stop)
+            columns = np.flatnonzero(is_here) + self.options.n_projections
+            places = self.coordinates[is_here] - span.start
+            device = self.problem.device
+            pairs.append(
+                (torch.as_tensor(columns, device=device), torch.as_tensor(places, device=device))
+            )
+        return pairs
+
     def features(self, noise: Tensor) -> Tensor:
         """The projections and then the coordinates of each row of flat noise."""
-        return torch.cat([noise @ self.directions.T, noise[:, self._columns]], dim=1)
+        return torch.cat([self.directions.along(noise), noise[:, self._columns]], dim=1)
 
     def key(self, batch_size: int, draw: int, repeat: int = 0) -> Key:
         """What seeds a draw, so that it can be repeated on any rank."""
@@ -71,9 +89,13 @@ class Draws:
     reference: Tensor  # the flat vector that was subtracted from each batch gradient
     per_draw: dict[str, Tensor] = field(default_factory=dict)
     shrinkage: float = 1  # the factor by which the noise that was computed has been scaled
+    mean_square: float | None = None  # of the reference, once that has been given up
+    error: float | None = None  # of norms that one pass has estimated, as measured on some
+    is_repeatable: bool | None = None  # known where the path has repeated draws itself
+    telling: list[int] = field(default_factory=list)  # further draws that the check must repeat
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class InnerProducts:
     """What the Gram path knows of its examples' gradients gᵢ, in float64."""
 
@@ -89,8 +111,9 @@ class SharedGradients:
 
     positions: np.ndarray  # ascending
     is_from_layers: bool  # and not from a backward pass each
-    blocks: dict[int, "Block"]  # none where the products stand for them
+    blocks: dict[int, "Held"]  # none where the products stand for them
     products: InnerProducts | None
+    weights: Tensor | None  # of the examples, in a loss that is a ratio
 
 
 @dataclass(frozen=True)
@@ -98,6 +121,7 @@ class Measurement:
     draws: list[Draws]
     covariance: dict[str, Tensor] = field(default_factory=dict)
     shared: SharedGradients | None = None
+    local: "LocalPasses | None" = None  # where the draws ran on their receptive fields
 
 
 def make_request(
@@ -126,8 +150,16 @@ def make_request(
         sampling=sampling,
         coordinates=coordinates,
         budget=min(options.budget - needed, *team.gathered(_spare_memory(problem.device))),
+        is_lean=_is_lean(problem, options),
         may_widen=may_widen and problem.dtype == torch.float32,
     )
+
+
+def _is_lean(problem: Problem, options: Options) -> bool:
+    """The analysis and the check hold about eight gradients, which may fill half the budget."""
+    is_open = options.method == "auto" and options.reference != "full" and not options.separate
+    size = problem.parameters.size * problem.dtype.itemsize
+    return is_open and size > max(options.budget // 16, _NEVER_LEAN)
 
 
 def _spare_memory(device: torch.device) -> int:
@@ -219,12 +251,14 @@ def _require_room(
     item = problem.dtype.itemsize
     n_columns = len(problem.parameters.layers) + options.n_projections + n_coordinates + 2
     per_draw = 16 * n_columns * len(sizes) + 8 * sum(sizes)
+    each = 1.5 * item if _is_lean(problem, options) else 8 + 2 * item
     needs = {
         "the draws (lower n_draws, n_projections or coordinates)": n_draws * per_draw,
-        "the directions (lower n_projections)": options.n_projections * n_parameters * item,
-        "the reference gradient (choose fewer parameters=)": n_parameters * (8 + 2 * item),
+        "the directions (lower n_projections)": item
+        * Directions.entries(options.n_projections, problem.parameters.spans),
+        "the reference gradient (choose fewer parameters=)": n_parameters * each,
     }
-    total = sum(needs.values())
+    total = int(sum(needs.values()))
     if total > options.budget:
         largest = max(needs, key=lambda name: needs[name])
         raise MemoryError(

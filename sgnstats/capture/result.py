@@ -14,6 +14,7 @@ from sgnstats.capture.probe import Findings
 from sgnstats.capture.problem import Problem, WeighsMicroBatches
 from sgnstats.capture.request import Draws, Measurement, Request
 from sgnstats.store.schema import noise_dataset
+from sgnstats.tensors.rows import squared_norms
 
 UNREPEATABLE = (
     "the same batch does not give the same gradient twice: the model or the data has randomness, "
@@ -69,7 +70,9 @@ def _arrays(request: Request, batches: np.ndarray, draws: Draws, reference: str)
     # An overflow is a draw too large to represent. Dropping it would censor the tail.
     total[~np.isfinite(total)] = np.inf
     squares[~np.isfinite(squares)] = np.inf
-    mean_square = float(draws.reference @ draws.reference)
+    mean_square = draws.mean_square
+    if mean_square is None:
+        mean_square = float(squared_norms(draws.reference[None]))
     if reference == "draws":
         mean_square -= _variance_of_mean(request, batches, total)
     arrays = {
@@ -136,6 +139,7 @@ def to_dataset(request: Request, outcome: Outcome) -> xr.Dataset:
         "held_out": problem.source.ids[examples.held_out],
         "batch_size": sizes,
     }
+    errors = [draws.error for draws in measurement.draws if draws.error is not None]
     attrs = {
         "method": outcome.method,
         "method_reason": outcome.method_reason
@@ -145,6 +149,7 @@ def to_dataset(request: Request, outcome: Outcome) -> xr.Dataset:
         "reduction": outcome.findings.reduction or "other",
         "batch_size": sizes if request.options.has_size_dimension else sizes[0],
         "n_nonfinite_draws": sum(int(np.isinf(part["norm"]).sum()) for part in parts),
+        **({"one_pass_error": max(errors)} if errors else {}),
         "n_empty_batches": sum(map(_n_empty, measurement.draws)),
         **(
             {"example_method": examples.method}
@@ -176,7 +181,10 @@ def _provenance(request: Request) -> dict[str, Any]:
     modes = {module.training for module in problem.model.modules()}
     homes = [type(part).__module__ for part in (problem.source, *problem.model.modules())]
     uses_pyg = any(
-        home.startswith(("torch_geometric", f"{__package__}.data.graphs")) for home in homes
+        home.startswith(
+            ("torch_geometric", f"{__package__}.data.graphs", f"{__package__}.data.one_graph")
+        )
+        for home in homes
     )
     optional = {
         "torch_geometric_version": uses_pyg and sys.modules["torch_geometric"].__version__,
@@ -186,7 +194,7 @@ def _provenance(request: Request) -> dict[str, Any]:
         "loss_scale": problem.loss_scale != 1 and problem.loss_scale,
         "accumulate": problem.accumulate != 1 and problem.accumulate,
         "accumulation": problem.accumulate != 1 and _accumulation(problem),
-        "neighbours": ",".join(map(str, request.options.neighbours)),
+        "neighbours": ",".join(map(str, problem.source.neighbours)),
     }
     return {
         "mode": "mixed" if len(modes) > 1 else "train" if problem.model.training else "eval",

@@ -1,11 +1,19 @@
 """The random directions and coordinates along which noise is reported."""
 
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cache
+from math import isqrt
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from sgnstats._checks import count
+
+_MOST_STORED = 1 << 26  # entries of all directions together
+_LONGEST_UNFOLDED = 4096
 
 
 def choose_coordinates(coordinates: int | ArrayLike | None, size: int, seed: int) -> np.ndarray:
@@ -36,3 +44,87 @@ def unit_vectors(number: int, size: int, seed: int, like: Tensor) -> Tensor:
         normal = torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
         row.copy_(normal / normal.square().sum().sqrt())
     return vectors
+
+
+class Directions:
+    """Random unit vectors over parameters that are laid end to end.
+
+    Up to a size they are uniform on the sphere, and are stored. Beyond it, each parameter's part is
+    folded into a nearly square table, and a direction there is z₁z₂ᵀ for standard normal z₁ and z₂.
+    Such directions also have E[vvᵀ] = I / P, and take the root of the memory.
+    """
+
+    def __init__(self, number: int, spans: Sequence[slice], seed: int, like: Tensor) -> None:
+        self.number = number
+        self._spans = spans
+        self._factors: dict[int, tuple[Tensor, Tensor]] = {}  # by the start of a span
+        self._stored = None
+        if number * spans[-1].stop <= _MOST_STORED:
+            self._stored = unit_vectors(number, spans[-1].stop, seed, like)
+            return
+        generator = torch.Generator().manual_seed(seed)
+        squares = torch.zeros(number, dtype=torch.float64, device="cpu")
+        for span in spans:
+            size = span.stop - span.start
+            height, width = _folded(size)
+            normal = torch.randn(
+                number, height + width, generator=generator, dtype=torch.float32, device="cpu"
+            )
+            left, right = normal.split([height, width], dim=1)
+            if height == 1:
+                left = torch.ones_like(left)
+            last_row = right[:, : size - (height - 1) * width]
+            squares += left[:, :-1].square().sum(1) * right.square().sum(1)
+            squares += left[:, -1].square() * last_row.square().sum(1)
+            self._factors[span.start] = left.to(like, copy=True), right.to(like, copy=True)
+        for left, _ in self._factors.values():
+            left /= squares.sqrt().to(left)[:, None]
+
+    @staticmethod
+    def entries(number: int, spans: Sequence[slice]) -> int:
+        """How many numbers so many directions hold."""
+        if number * spans[-1].stop <= _MOST_STORED:
+            return number * spans[-1].stop
+        return number * sum(sum(_folded(span.stop - span.start)) for span in spans)
+
+    def along(self, rows: Tensor) -> Tensor:
+        """Flat rows along each direction, as (row, direction)."""
+        if self._stored is not None:
+            return rows @ self._stored.T
+        return torch.stack([self.along_part(rows[:, span], span) for span in self._spans]).sum(0)
+
+    def along_part(self, rows: Tensor, span: slice) -> Tensor:
+        """One parameter's share in that. ``rows`` hold only its entries."""
+        if self._stored is not None:
+            return rows @ self._stored[:, span].T
+        left, right = self._factors[span.start]
+        height, width = _folded(rows.shape[1])
+        whole, last = rows.split([(height - 1) * width, rows.shape[1] - (height - 1) * width], 1)
+        by_row = whole.unflatten(1, (height - 1, width)) @ right.T
+        return (by_row * left[:, :-1].T).sum(1) + last @ right[:, : last.shape[1]].T * left[:, -1]
+
+    def of_span(self, span: slice) -> Iterator[tuple[slice, Tensor]]:
+        """One parameter's part of some directions at a time: which they are, and their entries."""
+        if self._stored is not None:
+            yield slice(None), self._stored[:, span]
+            return
+        left, right = self._factors[span.start]
+        size = span.stop - span.start
+        step = max(_MOST_STORED // 4 // size, 1)
+        for start in range(0, self.number, step):
+            here = slice(start, start + step)
+            yield here, (left[here, :, None] * right[here, None, :]).flatten(1)[:, :size]
+
+
+def next_prime(least: int) -> int:
+    candidates = itertools.count(max(least, 2))
+    return next(n for n in candidates if all(n % k for k in range(2, isqrt(n) + 1)))
+
+
+@cache
+def _folded(size: int) -> tuple[int, int]:
+    """Rows and columns. A prime width shares no period with a layer, so the table has high rank."""
+    if size <= _LONGEST_UNFOLDED:
+        return 1, size
+    width = next_prime(isqrt(size))
+    return -(-size // width), width

@@ -42,6 +42,25 @@ def starts_of(counts: Tensor) -> Tensor:
     return counts.cumsum(0) - counts
 
 
+class Runs:
+    """Links that are sorted by their target once, so that those into any row are a run."""
+
+    def __init__(self, targets: Tensor, n_targets: int) -> None:
+        self.degree = torch.bincount(targets, minlength=n_targets)
+        self._starts = starts_of(self.degree)
+        self._by_target = targets.argsort(stable=True)
+
+    def of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """For each of ``rows``, how many links lead to it; and those links, row after row."""
+        counts = self.degree[rows]
+        total = int(counts.sum())
+        place = (self._starts[rows] - starts_of(counts)).repeat_interleave(
+            counts, output_size=total
+        )
+        place += torch.arange(total, device=rows.device)
+        return counts, self._by_target.take(place)
+
+
 def squared_norms(rows: Tensor) -> Tensor:
     """|row|² in float64. The host sums a float32 norm in order, so long rows go in short runs."""
     if rows.is_cuda:  # which sums in a tree
@@ -97,14 +116,19 @@ def sparse_self_product(rows: Tensor) -> Tensor:
     return row_sums(transposed, column, starts, values)
 
 
-def batch_means(rows: Tensor, batches: Tensor) -> Tensor:
-    """Row d is the mean of ``rows[batches[d]]``."""
+def batch_means(rows: Tensor, batches: Tensor, shares: Tensor | None = None) -> Tensor:
+    """Row d is the mean of ``rows[batches[d]]``, each times its entry of ``shares[d]``."""
     n_batches, batch_size = batches.shape
     width = rows.shape[1]
     table = rows.contiguous()
     means = rows.new_empty(n_batches, width)
     for part in pieces(n_batches, batch_size + width, rows):
-        if width == 1:
+        if shares is not None:
+            weights = (shares[part] / batch_size).to(rows.dtype)
+            means[part] = embedding_bag(
+                batches[part], table, mode="sum", per_sample_weights=weights
+            )
+        elif width == 1:
             means[part] = table.take(batches[part].long()).mean(1, keepdim=True)
         else:
             means[part] = embedding_bag(batches[part], table, mode="mean")

@@ -20,6 +20,7 @@ EXAMPLES_VARY = (
     "an example changes from batch to batch (random augmentation, or a collate_fn that pads or "
     "mixes)"
 )
+PADS = "a collate_fn pads each example to the length of its batch"
 _N_AUDITED = 5
 
 
@@ -32,6 +33,15 @@ def _reads_one_by_one(dataset: Any) -> bool:
 def _is_graph(value: Any) -> bool:
     pyg = sys.modules.get("torch_geometric.data")
     return pyg is not None and isinstance(value, pyg.Data | pyg.HeteroData)
+
+
+def _is_padded(alone: Tensor, row: Tensor) -> bool:
+    """Whether ``row`` starts or ends with ``alone``, along every axis."""
+    if alone.ndim != row.ndim:
+        return False
+    start = tuple(slice(length) for length in alone.shape)
+    end = tuple(slice(-length, None) for length in alone.shape)
+    return same(alone, row[start]) or same(alone, row[end])
 
 
 def through_subsets(dataset: Any, keys: list[int]) -> list[int]:
@@ -117,10 +127,16 @@ class DatasetSource(Source):
         # hidden randomness. Anything else may pad or mix, and is checked on every example.
         together = example_tensors(batch, len(positions))
         is_stock = self.collate is torch_data.default_collate and _reads_one_by_one(self.dataset)
+        pads = False
         for row in range(min(len(positions), _N_AUDITED) if is_stock else len(positions)):
             alone = example_tensors(self.fetch(positions[row : row + 1]), 1)
-            if not all(same(a[0], b[row]) for a, b in zip(alone, together, strict=True)):
+            pairs = [(a[0], b[row]) for a, b in zip(alone, together, strict=True)]
+            if not all(_is_padded(*pair) for pair in pairs):
                 raise NotSeparable(EXAMPLES_VARY)
+            pads |= any(own.shape != padded.shape for own, padded in pairs)
+            self.lengths[int(positions[row])] = sum(own.numel() for own, _ in pairs)
+        if pads:
+            raise NotSeparable(PADS)
 
 
 class BatchedSource(DatasetSource):

@@ -53,7 +53,7 @@ class GraphCall:
         """
         parameters = list(inspect.signature(model.forward).parameters.values())
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        if named and named[0].name in _WHOLE_GRAPH:
+        if takes_whole_graph(model.forward):
             return GraphCall([Argument(None)], {})
         usual = ["x", "edge_index" if "edge_index" in graph else "adj_t"]
         usual += ["batch"] if "batch" in graph else []
@@ -76,6 +76,10 @@ class GraphCall:
                     f"The model's forward takes {parameter.name!r}, which the graph does not hold."
                 )
         return GraphCall([chosen.pop(name) for name in required], chosen)
+
+
+def takes_whole_graph(function: Any) -> bool:
+    return next(iter(inspect.signature(function).parameters), "") in _WHOLE_GRAPH
 
 
 def _refuse(problem: str) -> NoReturn:

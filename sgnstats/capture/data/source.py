@@ -1,7 +1,7 @@
 """The interface of every kind of data: positions in, a batch on the model's device out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,9 @@ class Source(ABC):
     index_device = HOST  # where `fetch` wants its positions
     fetch_seconds = 0.0  # rough cost of fetching one example, for the choice of path
     stackable = False  # whether `fetch` can run under vmap
-    one_graph = False  # whether all examples are nodes of one graph
+    one_graph = False  # whether one forward pass over a graph serves all examples
+    holds_ids = False  # whether an example is a few numbers, among them an integer
+    neighbours: Sequence[int] = ()  # the edges that are sampled into a node, at each hop
     many_graphs = False  # whether each example is a graph
     has_read_examples = False  # whether choosing this source may have run the data set's code
     call = ""  # how `forward` called the model, where it had to choose the arguments
@@ -30,6 +32,7 @@ class Source(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
         self.device = device
         self.dtype = dtype
+        self.lengths: dict[int, int] = {}  # the entries of the examples that an audit read alone
 
     def __len__(self) -> int:
         return len(self.ids)

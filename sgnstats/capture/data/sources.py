@@ -21,6 +21,7 @@ def as_source(
     budget: int,
     neighbours: Sequence[int] = (),
     ids: np.ndarray | None = None,
+    has_forward: bool = False,
 ) -> Source:
     """Wrap the data for a model whose parameters are like ``like``.
 
@@ -33,8 +34,8 @@ def as_source(
     if may_be_graphs:
         from sgnstats.capture.data.graphs import graph_source
 
-        source = graph_source(dataset, loader, like.device, dtype, neighbours)
-    if neighbours and (source is None or not source.one_graph):
+        source = graph_source(dataset, loader, like.device, dtype, neighbours, has_forward)
+    if neighbours and (source is None or not source.neighbours):
         raise ValueError("neighbours= applies to node tasks only, where data is one PyG Data.")
     if source is None and loader is None and is_arrays(dataset):
         source = TensorSource(as_tensors(dataset, like), like.device, dtype, budget)

@@ -10,6 +10,8 @@ from torch import Tensor
 from sgnstats.capture.data.source import HOST, Source
 from sgnstats.capture.trees import leaves, map_leaves
 
+_MOST_IDS = 3  # in one example: the two ends of a link, and its type
+
 
 def is_arrays(data: Any) -> bool:
     """Whether ``data`` is an array, or a tuple, list or mapping of arrays."""
@@ -46,6 +48,8 @@ class TensorSource(Source):
         self.ids = np.arange(lengths[0])
         fits = 4 * sum(column.numel() * column.element_size() for column in columns) <= budget
         self.stackable = all(column.layout == torch.strided for column in columns)
+        is_small = all(column.shape[1:].numel() <= _MOST_IDS for column in columns)
+        self.holds_ids = is_small and not all(column.is_floating_point() for column in columns)
         self.index_device = device if fits else columns[0].device
         self.tensors = map_leaves(lambda column: column.detach().to(self.index_device), tensors)
 

@@ -24,6 +24,14 @@ class Chunk:
         return Chunk(n, {i: ghost.as_gradients(uses) for i, uses in terms.items()})
 
     @staticmethod
+    def of_blocks(n: int, blocks: Mapping[int, ghost.Held]) -> "Chunk":
+        gradients = {
+            i: block if isinstance(block, ghost.Ghost) else ghost.as_gradients([block])
+            for i, block in blocks.items()
+        }
+        return Chunk(n, gradients)
+
+    @staticmethod
     def of_rows(rows: Tensor, parameters: Parameters) -> "Chunk":
         return Chunk(len(rows), {i: Dense(rows[:, s]) for i, s in enumerate(parameters.spans)})
 

@@ -16,6 +16,7 @@ from sgnstats.capture.per_example.nodes import Edge, upstream
 from sgnstats.capture.problem import Problem, WeighsMicroBatches
 from sgnstats.capture.trace.quiet import without_noise
 from sgnstats.capture.trees import tensors_in
+from sgnstats.tensors.rows import squared_norms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,9 +78,10 @@ class BatchPass:
         """The norm of the gradient that passes through the output, so without a penalty."""
         pairs = zip(self.outputs, self.deltas(self.output_edges), strict=True)
         losses = [(output * delta).sum() for output, delta in pairs if delta is not None]
-        gradient = self.problem.empty(self.problem.parameters.size)
-        self.problem.gradient_of(lambda: losses or [self.loss], gradient, retain=True)
-        return float(torch.linalg.vector_norm(gradient, dtype=torch.float64))
+        parts: list[Tensor] = []
+        self.problem.gradient_of(lambda: losses or [self.loss], parts, retain=True)
+        squares = [squared_norms(part.to(self.problem.dtype)[None]) for part in parts]
+        return float(torch.cat(squares).sum().sqrt())
 
 
 def forward_pass(problem: Problem, batch: Any, n: int, weight: float = 1) -> BatchPass:

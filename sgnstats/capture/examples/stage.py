@@ -19,6 +19,7 @@ from sgnstats.capture.examples.passes import micro_passes, quiet_pass
 from sgnstats.capture.examples.summary import Summary, from_gram
 from sgnstats.capture.examples.tally import Tally
 from sgnstats.capture.examples.terms import Splitter
+from sgnstats.capture.local.passes import LocalPasses
 from sgnstats.capture.paths.examples import own_gradients
 from sgnstats.capture.paths.job import Job
 from sgnstats.capture.paths.plan import direct_paths
@@ -74,7 +75,9 @@ class _Stage:
         job = self.job
         shared = self.measurement.shared
         if shared is not None and np.isin(job.sample.order, shared.positions).all():
-            yield partial(self._from_path, shared)
+            yield partial(self._terms_from_gram if job.findings.uneven else self._from_path, shared)
+        if self.measurement.local is not None and not self.is_separable:
+            yield partial(self._from_local, self.measurement.local)
         quickest = terms.by_receptive_fields if self.problem.source.one_graph else terms.by_layers
         yield partial(self._from_batches, quickest)
         if self.is_separable:
@@ -104,15 +107,62 @@ class _Stage:
             summary = from_gram(shared.products, positions, sample, has_reference=has_reference)
         else:
             tally = self._tally(sample)
-            width = sum(block.shape.left + block.shape.right for block in shared.blocks.values())
+            width = sum(block.shape.held // block.shape.n for block in shared.blocks.values())
             entries = min(self.job.request.budget // (32 * self.problem.dtype.itemsize), _TAKEN)
             n_groups = max(1, entries // max(width * sample.group_size, 1))
             for part in positions.split(n_groups * sample.group_size):
-                taken = {i: [block.take(part)] for i, block in shared.blocks.items()}
-                tally.add(Chunk.of_terms(len(part), taken))
+                taken = {i: block.take(part) for i, block in shared.blocks.items()}
+                tally.add(Chunk.of_blocks(len(part), taken))
             summary = tally.summary()
         how = "ghost norms" if shared.is_from_layers else "one by one"
         return _examples(sample, [summary], f"own gradients, {how}")
+
+    def _terms_from_gram(self, shared: SharedGradients) -> Examples:
+        """In a real batch, b times an example's term is its own gradient times b wᵢ / Σ w."""
+        job = self.job
+        sample = job.sample
+        if shared.products is None or self.problem.accumulate > 1 or sample.drawn is not None:
+            raise NotApplicable("the path's gradients are not those of real batches")
+        device = self.problem.device
+        positions = torch.as_tensor(np.searchsorted(shared.positions, sample.order), device=device)
+        summaries = []
+        for k, like in enumerate(job.request.batches):
+            real = np.array(sample.real_batches(like, is_first_size=k == 0))
+            if not np.isin(real, shared.positions).all():
+                raise NotApplicable("the path has not met all examples of the real batches")
+            weights = shared.products.centred.new_ones(real.shape)
+            if shared.weights is not None:
+                places = torch.as_tensor(np.searchsorted(shared.positions, real), device=device)
+                weights = shared.weights[places]
+            shares = (weights / weights.mean(1, keepdim=True)).nan_to_num(0).flatten()
+            summaries.append(
+                from_gram(shared.products, positions, sample, shares=shares[: len(positions)])
+            )
+        assert job.findings.uneven is not None
+        whole = "a summed batch" if job.findings.uneven.is_summed else "a batch"
+        how = "ghost norms" if shared.is_from_layers else "one by one"
+        examples = _examples(sample, summaries, f"terms of {whole}, {how}")
+        return replace(examples, depends_on_size=True)
+
+    def _from_local(self, local: LocalPasses) -> Examples:
+        """The draws have passed the check, and a term is made by the same rules as they are."""
+        job = self.job
+        sample = job.sample
+        is_summed = self._is_summed()
+        summaries = []
+        for k, like in enumerate(job.request.batches):
+            tally = self._tally(sample)
+            awaited = set(sample.order.tolist())
+            for number, batch in enumerate(sample.real_batches(like, is_first_size=k == 0)):
+                slots = _first_seen(batch.tolist(), awaited)
+                if len(slots):
+                    key = job.request.key(len(batch), number, _REPEAT)
+                    blocks = local.terms(batch, key, slots, 1 if is_summed else len(batch))
+                    tally.add(Chunk.of_blocks(len(slots), blocks))
+            summaries.append(tally.summary())
+        whole = "a summed batch" if is_summed else "a batch"
+        examples = _examples(sample, summaries, f"terms of {whole}, ghost norms")
+        return replace(examples, depends_on_size=True)
 
     def _from_rows(self, rows: Callable[[], Iterator[Tensor]]) -> Examples:
         sample = self.job.sample

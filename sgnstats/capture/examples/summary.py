@@ -1,7 +1,8 @@
 """From the inner products of the examples' gradients to the variables of the result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,27 +94,38 @@ def _infinite_for_nan(values: Tensor) -> Tensor:
 
 
 def from_gram(
-    products: InnerProducts, positions: Tensor, sample: ExampleSample, *, has_reference: bool
+    products: InnerProducts,
+    positions: Tensor,
+    sample: ExampleSample,
+    *,
+    has_reference: bool = False,
+    shares: Tensor | None = None,
 ) -> Summary:
     """``positions`` are the sample's places among the examples of the Gram path.
 
-    With K centred on m, gᵢ · gⱼ = K[i, j] + sᵢ + sⱼ where sᵢ = (|gᵢ|² - K[i, i]) / 2.
+    With K centred on m, gᵢ · gⱼ = K[i, j] + sᵢ + sⱼ where sᵢ = (|gᵢ|² - K[i, i]) / 2. Each gradient
+    of the sample is multiplied by its entry of ``shares``.
     """
     centred = products.centred
-    squares = products.squares.sum(1)
-    shift = (squares - centred.diagonal()) / 2
-    pilot = positions[: sample.n_pilot]
-    held_out = positions[sample.n_pilot :]
-    spanning = pilot[largest(squares[pilot], sample.n_largest)]
-    with_spanning = centred[:, spanning] + shift[:, None] + shift[spanning]
+    shift = (products.squares.sum(1) - centred.diagonal())[positions] / 2
+    factors = torch.ones_like(shift) if shares is None else shares
+    squares = products.squares[positions] * factors[:, None].square()
+    spanning = largest(squares[: sample.n_pilot].sum(1), sample.n_largest)
+    with_spanning = centred[:, positions[spanning]][positions] + shift[:, None] + shift[spanning]
+    with_spanning *= factors[:, None] * factors[spanning]
+    pairs = products.pairs
+    if shares is not None:
+        by_rank = replace(sample, order=np.arange(len(positions)))
+        earlier, later = (torch.as_tensor(r, device=shares.device) for r in by_rank.pairs())
+        pairs = pairs * shares[earlier] * shares[later]
     covariance = {}
     if has_reference:
         covariance = gram_kernels.variance_facts(
             centred.diagonal()[positions], products.mean_square
         )
     return Summary(
-        squares=products.squares[positions],
-        moments=[Moments.of(products.pairs)],
-        projections=with_spanning[held_out] @ direction_weights(with_spanning[spanning]).T,
+        squares=squares,
+        moments=[Moments.of(pairs)],
+        projections=with_spanning[sample.n_pilot :] @ direction_weights(with_spanning[spanning]).T,
         covariance=covariance,
     )

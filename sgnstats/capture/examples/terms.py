@@ -259,10 +259,11 @@ class _Total:
 
     def require_gradient_of(self, run: BatchPass, scale: float) -> None:
         problem = self.problem
-        gradient = problem.empty(problem.parameters.size)
-        problem.gradient_of(lambda: [run.loss], gradient)
-        difference = self.sum.sub_(gradient, alpha=scale)
-        errors = problem.parameters.layer_squares(difference[None])[0].sqrt().cpu().numpy()
+        parts: list[Tensor] = []
+        problem.gradient_of(lambda: [run.loss], parts)
+        for part, span in zip(parts, problem.parameters.spans, strict=True):
+            self.sum[span].sub_(part, alpha=scale)
+        errors = problem.parameters.layer_squares(self.sum[None])[0].sqrt().cpu().numpy()
         tolerance = _HALF_TOLERANCE if problem.is_half else _TOLERANCE
         # A layer whose gradient is zero by symmetry holds only the others' rounding.
         allowed = tolerance * (self.sizes + self.sizes.max() / 100)

@@ -21,7 +21,7 @@ _LEAST_ROOM = 1 << 26  # bytes for copies, however small the memory budget
 class Copies:
     def __init__(self, budget: int, undo: ExitStack) -> None:
         self._undo = undo
-        self._spare_room = max(budget // 8, _LEAST_ROOM)  # for copies made in case of a write
+        self._spare_room = max(budget // 16, _LEAST_ROOM)  # for copies made in case of a write
         self._needed_room = max(budget // 2, _LEAST_ROOM)  # for arrays, and for what is written
         self.barrier = WriteBarrier(self._before_write)
         self.announced: set[TensorSnapshot] = set()  # guarded tensors written in the last pass
@@ -33,8 +33,10 @@ class Copies:
     def cover_tensors(self, owners: Mapping[TensorSnapshot, Owner]) -> None:
         """Copy the smallest first. The others are copied when a write to them is announced."""
         holds_examples = list(owners.values()).count(Owner.DATA) > _MOST_COPIED
+        # A model that does not fit as a whole needs the barrier anyway.
+        model_bytes = sum(s.nbytes for s, owner in owners.items() if owner is Owner.MODEL)
         largest = {
-            Owner.MODEL: inf,
+            Owner.MODEL: inf if model_bytes <= self._spare_room else _SMALL,
             Owner.SCRIPT: _SMALL,
             Owner.DATA: 0 if holds_examples else _SMALL,
         }

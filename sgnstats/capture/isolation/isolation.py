@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from sgnstats.capture.errors import StateDrifted
+from sgnstats.capture.errors import NotApplicable, StateDrifted
 from sgnstats.capture.isolation.copies import Copies
 from sgnstats.capture.isolation.randomness import Randomness
 from sgnstats.capture.isolation.reach import Owner, Reach
@@ -133,6 +133,14 @@ class Isolation:
         with self._randomness.noticing_entropy():
             yield
         self.learn()
+
+    @contextmanager
+    def without_draws(self) -> Iterator[None]:
+        """Raise NotApplicable if any generator is drawn from within this block."""
+        before = self._randomness.fingerprints()
+        yield
+        if self._randomness.fingerprints() != before:
+            raise NotApplicable("the model or the loss has other randomness than dropout")
 
     def seed_all(self, key: tuple[int, ...]) -> None:
         self._randomness.seed(key, idle_too=True)

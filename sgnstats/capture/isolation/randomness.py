@@ -96,6 +96,9 @@ class Randomness:
             idle = (source for source in self._users_states if source not in self._in_use)
             self._idle = {source: source.fingerprint() for source in idle}
 
+    def fingerprints(self) -> list[bytes]:
+        return [source.fingerprint() for source in self._users_states]
+
     def learn(self) -> bool:
         """Note the generators that were drawn from. True if any is new."""
         moved = [source for source, before in self._idle.items() if source.fingerprint() != before]

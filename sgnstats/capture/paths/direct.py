@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.paths.job import Job
+from sgnstats.capture.paths.one_pass import PartStream, one_pass
 from sgnstats.capture.probe import Passes, chunk_size, record_chunk
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.request import Draws, Measurement
 from sgnstats.tensors.rows import WORKSPACE, large_empty, squared_norms
 
+_FEWEST_IN_ONE_PASS = 16
 # Gradients (draw, parameter) and losses (draw,). The next chunk overwrites the gradients.
 Chunks = Iterator[tuple[Tensor, Tensor]]
 # From batches, the number of the first draw, and which run of these batches it is.
@@ -40,8 +42,40 @@ def reduction_seconds(job: Job) -> float:
     return job.problem.parameters.size * (5 * job.costs.element + projections)
 
 
-def measure(job: Job, stream: Stream, passes: Passes) -> Measurement:
-    """``stream`` gives the batch gradients, and ``passes`` the full-data gradient."""
+def _most_kept(job: Job) -> int:
+    """The draws whose gradients may be held until their mean is known."""
+    problem = job.problem
+    return job.request.budget // 16 // (problem.parameters.size * problem.dtype.itemsize)
+
+
+def _takes_one_pass(job: Job) -> bool:
+    """Naming a path asks for its exact numbers. Few draws of a small model cost little twice."""
+    request = job.request
+    if job.reference == "full" or request.options.method != "auto" or request.options.separate:
+        return False
+    n_draws = len(job.batches[0])
+    return request.is_lean or n_draws >= max(_FEWEST_IN_ONE_PASS, 1.1 * _most_kept(job))
+
+
+def _by_parameter(job: Job, stream: Stream) -> PartStream:
+    def parts(batches: np.ndarray, first: int) -> Iterator[tuple[list[Tensor], Tensor]]:
+        for gradients, losses in stream(batches, first, 0):
+            for row, loss in zip(gradients, losses, strict=True):
+                yield [row[span] for span in job.problem.parameters.spans], loss
+
+    return parts
+
+
+def measure(
+    job: Job, stream: Stream, passes: Passes, parts: PartStream | None = None
+) -> Measurement:
+    """``stream`` gives the batch gradients, and ``passes`` the full-data gradient.
+
+    ``parts`` gives the same gradients without a flat copy.
+    """
+    if _takes_one_pass(job):
+        parts = parts or _by_parameter(job, stream)
+        return Measurement([one_pass(job, batches[job.share], parts) for batches in job.batches])
     request = job.request
     full = _full_gradient(job, passes) if job.reference == "full" else None
     results = []
@@ -99,7 +133,7 @@ def _n_chunks(job: Job) -> int:
 def _recorded_gradient(job: Job, chunk: Tensor, out: Tensor) -> None:
     problem = job.problem
     with problem.fresh_pass():
-        problem.gradient_of(lambda: [record_chunk(problem, job.probed, chunk).loss], out)
+        problem.gradient_of(lambda: [record_chunk(problem, job.findings, chunk).loss], out)
 
 
 def _full_gradient(job: Job, passes: Passes) -> FullGradient:
@@ -143,7 +177,7 @@ def _mean_of_draws(job: Job, batches: np.ndarray, stream: Stream) -> tuple[Tenso
     problem = job.problem
     # The last entry counts the finite draws.
     sums = problem.empty(problem.parameters.size + 1, dtype=torch.float64).zero_()
-    most_kept = job.request.budget // 16 // (len(sums) * problem.dtype.itemsize)
+    most_kept = _most_kept(job)
     kept = []
     n_seen = 0
     n_kept = 0

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,12 +14,22 @@ from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.paths.job import Job
 from sgnstats.capture.paths.loop import Loop
 from sgnstats.capture.paths.vectorised import Vectorised
-from sgnstats.capture.per_example.factors import Block, Dense
+from sgnstats.capture.per_example.factors import Dense
+from sgnstats.capture.per_example.ghost import Held
 from sgnstats.capture.per_example.independent import Sites
+from sgnstats.capture.per_example.layers import Rows
 from sgnstats.capture.per_example.receptive import receptive_blocks
+from sgnstats.capture.per_example.weights import as_own, example_weights
 from sgnstats.capture.probe import chunk_size, even_chunks, record_chunk
 from sgnstats.capture.trace.graph import survey
 from sgnstats.tensors.rows import large_empty
+
+
+class Wave(NamedTuple):
+    """The gradients of some whole layers, by position among the parameters."""
+
+    blocks: dict[int, Held]  # a parameter that is never used has none
+    weights: Tensor | None = None  # of the examples, in a loss that is a ratio
 
 
 class Examples(Protocol):
@@ -33,15 +43,19 @@ class Examples(Protocol):
         """The examples that are covered, ascending."""
 
     @property
-    def shapes(self) -> list[Shape]:
+    def shapes(self) -> dict[int, Shape]:
         """How each parameter's gradients will be held."""
 
     @property
     def seconds(self) -> float:
-        """The time that :meth:`blocks` still needs."""
+        """The time that one :meth:`wave` still needs."""
 
-    def blocks(self) -> dict[int, Block]:
-        """By position among the parameters. One that is never used has none."""
+    @property
+    def is_divisible(self) -> bool:
+        """Whether a wave of fewer parameters takes less memory."""
+
+    def wave(self, wanted: list[int], room: float) -> Wave:
+        """The gradients of these parameters, in at most ``room`` bytes."""
 
 
 def needed_positions(job: Job) -> np.ndarray:
@@ -63,24 +77,48 @@ def _require_visible(job: Job) -> None:
 
 
 class FromLayers:
-    """Independent examples: one backward pass a chunk gives each layer's factors."""
+    """Independent examples: one backward pass a chunk gives each layer's factors.
 
-    how = "one backward pass"
+    A parameter without a rule takes a pass of ``path`` for each example, and is written out.
+    """
 
-    def __init__(self, job: Job) -> None:
+    is_divisible = True
+
+    def __init__(self, job: Job, path: Loop | Vectorised) -> None:
         _require_visible(job)
         self._job = job
+        self._path = path
         self.positions = needed_positions(job)
         n = len(self.positions)
-        self._sites = Sites(job.problem, job.probed, n)
-        self.shapes = list(self._sites.shapes.values())
-        held = n * sum(shape.left + shape.right for shape in self.shapes)
+        with job.problem.continued_pass():
+            self._sites = Sites(job.problem, job.findings, n)
+        refusals = self._sites.refusals
+        if refusals and not self._sites.shapes:
+            raise NotApplicable(next(iter(refusals.values())))
+        parameters = job.problem.parameters
+        self.shapes = self._sites.shapes | {
+            i: Shape(n, parameters.tensors[i].numel()) for i in refusals
+        }
+        held = sum(shape.held for shape in self.shapes.values())
         # The loop's own pass for the full gradient offsets most of this one.
         passes = 0.4 if job.reference == "full" else 1.4
         self.seconds = passes * job.pass_seconds(n) + held * job.costs.lookup
+        self.how = "one backward pass"
+        if refusals:
+            self.seconds += path.seconds(n, 2)
+            first, reason = min(refusals.items())
+            others = f" and {len(refusals) - 1} more" * (len(refusals) > 1)
+            self.how += (
+                f", and a backward pass each for {parameters.names[first]}{others} ({reason})"
+            )
 
-    def blocks(self) -> dict[int, Block]:
-        return self._sites.build(self.positions, self._job.findings, self._job.request.budget)
+    def wave(self, wanted: list[int], room: float) -> Wave:
+        job = self._job
+        ruled = [i for i in wanted if i in self._sites.shapes]
+        blocks, weights = self._sites.build(self.positions, ruled, job.request.budget, room)
+        if others := [i for i in wanted if i not in ruled]:
+            blocks |= _written_out(job, self._path, self.positions, others, weights)
+        return Wave(blocks, weights)
 
 
 class FromReceptiveFields:
@@ -92,6 +130,7 @@ class FromReceptiveFields:
 
     how = "receptive fields"
     seconds = 0.0
+    is_divisible = False
 
     def __init__(self, job: Job, allowed: float) -> None:
         problem = job.problem
@@ -107,12 +146,14 @@ class FromReceptiveFields:
         if any(leaf is not output for leaf in survey(loss).leaves):
             raise NotApplicable("the loss itself uses parameters")
         (delta,) = torch.autograd.grad(loss * (n / job.findings.scale(n)), output)
+        self._weights = example_weights(problem, job.findings, job.probed)
+        delta = as_own(delta, Rows(n), self._weights)
         entries = min(job.request.budget / 16, 0.1 * allowed / job.costs.lookup)
         self._blocks = receptive_blocks(problem.parameters, kept.output, delta, entries)
-        self.shapes = [block.shape for block in self._blocks.values()]
+        self.shapes = {i: block.shape for i, block in self._blocks.items()}
 
-    def blocks(self) -> dict[int, Block]:
-        return self._blocks
+    def wave(self, wanted: list[int], room: float) -> Wave:
+        return Wave(dict(self._blocks), self._weights)
 
 
 def own_gradients(job: Job, path: Loop | Vectorised, positions: np.ndarray) -> Iterator[Tensor]:
@@ -123,6 +164,28 @@ def own_gradients(job: Job, path: Loop | Vectorised, positions: np.ndarray) -> I
         yield gradients / job.findings.scale(copies)
 
 
+def _written_out(
+    job: Job,
+    path: Loop | Vectorised,
+    positions: np.ndarray,
+    wanted: list[int],
+    weights: Tensor | None,
+) -> dict[int, Held]:
+    problem = job.problem
+    spans = {i: problem.parameters.spans[i] for i in wanted}
+    like = problem.empty(0)
+    tables = {i: large_empty(len(positions), s.stop - s.start, like=like) for i, s in spans.items()}
+    start = 0
+    for gradients in own_gradients(job, path, positions):
+        here = slice(start, start + len(gradients))
+        if weights is not None:  # the loss of an example without weight is 0 / 0
+            gradients[weights[here] == 0] = 0
+        for i, table in tables.items():
+            table[here] = gradients[:, spans[i]]
+        start = here.stop
+    return {i: Dense(table) for i, table in tables.items()}
+
+
 @dataclass(frozen=True)
 class OneByOne:
     """Any separable model: a backward pass for each example."""
@@ -130,37 +193,39 @@ class OneByOne:
     job: Job
     path: Loop | Vectorised
     how = "a backward pass each"
+    is_divisible = False
 
     @cached_property
     def positions(self) -> np.ndarray:
         return needed_positions(self.job)
 
     @property
-    def shapes(self) -> list[Shape]:
-        spans = self.job.problem.parameters.spans
-        return [Shape(len(self.positions), span.stop - span.start) for span in spans]
+    def shapes(self) -> dict[int, Shape]:
+        spans = enumerate(self.job.problem.parameters.spans)
+        return {i: Shape(len(self.positions), span.stop - span.start) for i, span in spans}
 
     @property
     def seconds(self) -> float:
         return self.path.seconds(len(self.positions), 2)
 
-    def blocks(self) -> dict[int, Block]:
+    def wave(self, wanted: list[int], room: float) -> Wave:
         job = self.job
         problem = job.problem
         size = chunk_size(problem, job.probed, job.request.budget)
-        if not problem.source.one_graph:
+        parts = []
+        if problem.source.one_graph:
+            parts.append(example_weights(problem, job.findings, job.probed))
+        else:
             for chunk in even_chunks(problem, self.positions, size):
                 with problem.fresh_pass():
-                    record_chunk(problem, job.probed, chunk)
-        tables = [large_empty(shape.n, shape.size, like=problem.empty(0)) for shape in self.shapes]
-        start = 0
-        for gradients in own_gradients(job, self.path, self.positions):
-            here = slice(start, start + len(gradients))
-            for table, span in zip(tables, problem.parameters.spans, strict=True):
-                table[here] = gradients[:, span]
-            start = here.stop
-        if not problem.source.one_graph:  # no pass so far was larger than a real batch
-            mean = torch.cat([table.mean(0) for table in tables])
+                    trace = record_chunk(problem, job.findings, chunk)
+                parts.append(example_weights(problem, job.findings, trace))
+        present = [part for part in parts if part is not None]
+        weights = torch.cat(present) if present else None
+        blocks = _written_out(job, self.path, self.positions, wanted, weights)
+        # No pass so far was larger than a real batch.
+        if not problem.source.one_graph and not job.findings.uneven:
+            mean = torch.cat([block.dense().values.mean(0) for block in blocks.values()])
             if bool(mean.isfinite().all()):
                 job.check.chunks(problem, job.findings, mean, min(size, len(self.positions)), 0)
-        return {i: Dense(table) for i, table in enumerate(tables)}
+        return Wave(blocks, weights)

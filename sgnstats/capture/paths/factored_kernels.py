@@ -2,18 +2,22 @@
 
 A batch B of b examples has the gradient g = Σ gᵢ / b over i in B, and the noise U = g - m, where m
 is the reference gradient. No N × N matrix is held, so this path suits many examples. A block is
-written out, or is a product with one pair an example: gᵢ = δᵢaᵢᵀ.
+written out, a ghost, or a product with one pair an example: gᵢ = δᵢaᵢᵀ. In a loss that is a ratio,
+each gᵢ is weighted by its slot's share, whose mean is 1.
 """
 
 import torch
 from torch import Tensor
 
-from sgnstats.capture.paths.gram_kernels import has_cancelled
-from sgnstats.capture.per_example.factors import Block, Dense, Product
+from sgnstats.capture.paths.gram_kernels import has_cancelled, part_of
+from sgnstats.capture.per_example.factors import Dense, Product
+from sgnstats.capture.per_example.ghost import Ghost, Held
 from sgnstats.tensors.rows import batch_means, pieces, squared_norms
 
 
-def layer_squares(blocks: list[Block], means: list[Tensor], batches: Tensor) -> Tensor:
+def layer_squares(
+    blocks: list[Held], means: list[Tensor], batches: Tensor, shares: Tensor | None = None
+) -> Tensor:
     """One layer's |U|² for each batch, given each block's m in float64."""
     batch_size = batches.shape[1]
     with_means = list(zip(blocks, means, strict=True))
@@ -23,12 +27,15 @@ def layer_squares(blocks: list[Block], means: list[Tensor], batches: Tensor) -> 
     for product, mean in products:
         shape = product.shape
         if batch_size * (shape.left + shape.right) > shape.size:
-            squares += _formed(product, mean, batches, product.left.dtype)
+            squares += _formed(product, mean, batches, shares, product.left.dtype)
         else:
             bias_mean = _take_bias(product, written_out)
-            squares += _from_kernels(product, mean, bias_mean, batches)
+            squares += _from_kernels(product, mean, bias_mean, batches, shares)
     for dense, mean in written_out:
-        squares += _written_out(dense, mean, batches)
+        squares += _written_out(dense, mean, batches, shares)
+    for block, mean in with_means:
+        if isinstance(block, Ghost):
+            squares += _from_ghost(block, mean, batches, shares)
     return squares
 
 
@@ -41,17 +48,30 @@ def _take_bias(product: Product, written_out: list[tuple[Dense, Tensor]]) -> Ten
     return None
 
 
-def _written_out(block: Dense, mean: Tensor, batches: Tensor) -> Tensor:
+def _from_ghost(block: Ghost, mean: Tensor, batches: Tensor, shares: Tensor | None) -> Tensor:
+    """|U|² = |Σᵢ Σₜ uᵢₜvᵢₜᵀ - bm|² / b², which is the last third of a backward pass."""
+    n_draws, batch_size = batches.shape
+    centre = (mean * batch_size).to(block.terms[0].right.dtype)
+    squares = mean.new_empty(n_draws)
+    for part in pieces(n_draws, len(mean) + batch_size * block.entries_held // len(block), mean):
+        squares[part] = squared_norms(block.sums(batches[part], part_of(shares, part)).sub_(centre))
+    return squares / batch_size**2
+
+
+def _written_out(block: Dense, mean: Tensor, batches: Tensor, shares: Tensor | None) -> Tensor:
     """|U|² = |Σ gᵢ / b - m|²."""
     n_draws, batch_size = batches.shape
     centre = mean.to(block.values.dtype)
     squares = mean.new_empty(n_draws)
     for part in pieces(n_draws, len(mean) + batch_size, mean):
-        squares[part] = squared_norms(batch_means(block.values, batches[part]).sub_(centre))
+        means = batch_means(block.values, batches[part], part_of(shares, part))
+        squares[part] = squared_norms(means.sub_(centre))
     return squares
 
 
-def _formed(block: Product, mean: Tensor, batches: Tensor, dtype: torch.dtype) -> Tensor:
+def _formed(
+    block: Product, mean: Tensor, batches: Tensor, shares: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     """|U|² = |Σ δᵢaᵢᵀ - bm|² / b². Cheaper for large batches, and free of cancellation."""
     shape = block.shape
     n_draws, batch_size = batches.shape
@@ -60,13 +80,15 @@ def _formed(block: Product, mean: Tensor, batches: Tensor, dtype: torch.dtype) -
     for part in pieces(n_draws, shape.size + batch_size * (shape.left + shape.right), mean):
         left = torch.nn.functional.embedding(batches[part], block.left).to(dtype)
         right = torch.nn.functional.embedding(batches[part], block.right).to(dtype)
+        if shares is not None:
+            left *= shares[part, :, None]
         sums = right.mT @ left if block.transposed else left.mT @ right
         squares[part] = squared_norms(sums.flatten(1).sub_(centre))
     return squares / batch_size**2
 
 
 def _from_kernels(
-    block: Product, mean: Tensor, bias_mean: Tensor | None, batches: Tensor
+    block: Product, mean: Tensor, bias_mean: Tensor | None, batches: Tensor, shares: Tensor | None
 ) -> Tensor:
     """|U|² = |g|² - 2 g · m + |m|², for which no gradient is formed.
 
@@ -81,18 +103,21 @@ def _from_kernels(
         along_mean += Dense(block.left).dot(bias_mean[None])
         mean_square = mean_square + bias_mean @ bias_mean
         input_squares += 1
-    cross_terms = batch_means(along_mean, batches)[:, 0]
-    squares = _gradient_squares(block, batches, has_bias) - 2 * cross_terms + mean_square
+    cross_terms = batch_means(along_mean, batches, shares)[:, 0]
+    squares = _gradient_squares(block, batches, shares, has_bias) - 2 * cross_terms + mean_square
 
     example_squares = squared_norms(block.left) * input_squares
     doubtful = has_cancelled(squares, example_squares, mean_square, batches).nonzero().flatten()
-    squares[doubtful] = _formed(block, mean, batches[doubtful], torch.float64)
+    shares = part_of(shares, doubtful)
+    squares[doubtful] = _formed(block, mean, batches[doubtful], shares, torch.float64)
     if bias_mean is not None:
-        squares[doubtful] += _written_out(Dense(block.left), bias_mean, batches[doubtful])
+        squares[doubtful] += _written_out(Dense(block.left), bias_mean, batches[doubtful], shares)
     return squares
 
 
-def _gradient_squares(block: Product, batches: Tensor, has_bias: bool) -> Tensor:
+def _gradient_squares(
+    block: Product, batches: Tensor, shares: Tensor | None, has_bias: bool
+) -> Tensor:
     """|g|² = Σ (δᵢ · δⱼ)(aᵢ · aⱼ) / b² over i and j in B, in float64; a bias adds 1 to aᵢ · aⱼ.
 
     The terms with i = j are the per-example norms of Goodfellow 2015 (arXiv:1510.01799).
@@ -110,6 +135,8 @@ def _gradient_squares(block: Product, batches: Tensor, has_bias: bool) -> Tensor
         if has_bias:
             kernel += 1
         left = _gather(block.left, batches[part], buffer)
+        if shares is not None:
+            left *= shares[part, :, None]
         sums[part] = kernel.mul_(left @ left.mT).sum(2).double().sum(1)
     return sums / batch_size**2
 

@@ -7,20 +7,24 @@ from torch import Tensor
 from sgnstats.capture.costs import Shape
 from sgnstats.capture.paths import gram_kernels
 from sgnstats.capture.paths.shared import Sample, SharedPath
-from sgnstats.capture.per_example.factors import Block
-from sgnstats.capture.request import InnerProducts
+from sgnstats.capture.per_example.ghost import Held
+from sgnstats.capture.request import Draws, InnerProducts
+from sgnstats.tensors.rows import WORKSPACE
 
 
 class Gram(SharedPath):
     name = "gram"
 
-    def _bytes(self) -> float:
+    def _working_bytes(self) -> float:
         n = len(self.examples.positions)
-        factored = [shape for shape in self.examples.shapes if shape.is_factored]
-        workspace = 8 * max(map(self._workspace_entries, factored), default=0)
-        return self.job.problem.dtype.itemsize * self._held_entries() + 32 * n * n + workspace
+        factored = [shape for shape in self.examples.shapes.values() if shape.is_factored]
+        return 32 * n * n + 8 * max(map(self._workspace_entries, factored), default=0)
 
     def _workspace_entries(self, shape: Shape) -> int:
+        if shape.is_ghost:  # a tile, and the right factors of one that is redone in float64
+            return (
+                min(shape.n * shape.size, 4 * WORKSPACE) + shape.size + shape.tokens * shape.right
+            )
         costs = self.job.costs
         from_factors = costs.gram_from_factors(shape) <= costs.gram_written_out(shape)
         return shape.rows**2 if from_factors else shape.n * shape.size
@@ -30,33 +34,40 @@ class Gram(SharedPath):
         n = len(self.examples.positions)
         draws = sum(len(b) * min(costs.gram_draw(n, b.shape[1])) for b in self.job.batches)
         per_layer = draws + 5 * n * n * costs.element
-        matrices = sum(map(costs.gram, self.examples.shapes))
+        matrices = sum(map(costs.gram, self.examples.shapes.values()))
         return matrices + len(self.job.problem.parameters.layers) * per_layer
 
     def _fill_squares(
-        self, layers: dict[int, dict[int, Block]], samples: list[Sample], squares: list[Tensor]
+        self,
+        layers: dict[int, dict[int, Held]],
+        samples: list[Sample],
+        draws: list[Draws],
+        products: InnerProducts | None,
     ) -> InnerProducts:
         weights = [sample.weights for sample in samples]
         batches = [sample.batches for sample in samples]
-        total = weights[0].new_zeros(len(weights[0]), len(weights[0]))
-        mean_square = weights[0].new_zeros(())
+        shares = [sample.shares for sample in samples]
         pairs = self._pairs()
-        n_layers = len(self.job.problem.parameters.layers)
-        example_squares = total.new_zeros(len(total), n_layers)
-        pair_products = total.new_zeros(n_layers, len(pairs))
+        if products is None:
+            like = weights[0]
+            n_layers = len(self.job.problem.parameters.layers)
+            products = InnerProducts(
+                squares=like.new_zeros(len(like), n_layers),
+                pairs=like.new_zeros(n_layers, len(pairs)),
+                centred=like.new_zeros(len(like), len(like)),
+                mean_square=like.new_zeros(()),
+            )
         for layer, blocks in layers.items():
             gram = gram_kernels.layer_gram(
-                list(blocks.values()), weights, batches, self.job.problem.dtype, pairs
+                list(blocks.values()), weights, batches, self.job.problem.dtype, pairs, shares
             )
-            total += gram.centred
-            mean_square += gram.mean_square
-            example_squares[:, layer] = gram.example_squares
-            pair_products[layer] = gram.pair_products
-            for out, column in zip(squares, gram.draw_squares, strict=True):
-                out[:, layer] = column
-        return InnerProducts(
-            squares=example_squares, pairs=pair_products, centred=total, mean_square=mean_square
-        )
+            products.centred += gram.centred
+            products.mean_square += gram.mean_square
+            products.squares[:, layer] = gram.example_squares
+            products.pairs[layer] = gram.pair_products
+            for part, column in zip(draws, gram.draw_squares, strict=True):
+                part.squares[:, layer] = column
+        return products
 
     def _pairs(self) -> Tensor:
         """The sample's pairs as places in the flat Gram matrix; none unless it covers them all."""

@@ -5,6 +5,8 @@ B of b examples has the noise U = Σ (gᵢ - m) / b over i in B. So, with the ce
 K[i, j] = (gᵢ - m) · (gⱼ - m),
 
     |U|² = Σ K[i, j] / b²  over i and j in B.
+
+In a loss that is a ratio, each of the two factors is weighted by its slot's share, whose mean is 1.
 """
 
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.costs import Costs
-from sgnstats.capture.per_example.factors import Block
+from sgnstats.capture.per_example.ghost import Held
 from sgnstats.tensors.rows import batch_means, pieces
 
 # Float32 products are good to about 5e-7 of the uncentred terms. A result below this share of
@@ -29,8 +31,8 @@ def on_device(batches: np.ndarray, like: Tensor) -> Tensor:
     return torch.as_tensor(batches, device=like.device)
 
 
-def quadratic_forms(matrix: Tensor, batches: Tensor) -> Tensor:
-    """The mean of ``matrix[i, j]`` over i and j in each batch."""
+def quadratic_forms(matrix: Tensor, batches: Tensor, shares: Tensor | None = None) -> Tensor:
+    """The mean of ``matrix[i, j]`` over i and j in each batch, times both their shares."""
     n = len(matrix)
     n_draws, batch_size = batches.shape
     lookup_seconds, count_seconds = Costs.on(matrix.device).gram_draw(n, batch_size)
@@ -42,19 +44,25 @@ def quadratic_forms(matrix: Tensor, batches: Tensor) -> Tensor:
         entries_per_draw = n
     sums = matrix.new_empty(n_draws)
     for part in pieces(n_draws, 4 * entries_per_draw, matrix):
-        sums[part] = sum_over_batch(matrix, batches[part].long())
+        sums[part] = sum_over_batch(matrix, batches[part].long(), part_of(shares, part))
     return sums / batch_size**2
 
 
-def _sums_by_lookup(matrix: Tensor, batches: Tensor) -> Tensor:
+def part_of(shares: Tensor | None, draws: Tensor | slice) -> Tensor | None:
+    return None if shares is None else shares[draws]
+
+
+def _sums_by_lookup(matrix: Tensor, batches: Tensor, shares: Tensor | None) -> Tensor:
     places = (batches * len(matrix))[:, :, None] + batches[:, None, :]
-    return matrix.take(places).sum((1, 2))
+    if shares is None:
+        return matrix.take(places).sum((1, 2))
+    return (matrix.take(places).mul_(shares[:, None, :]).sum(2) * shares).sum(1)
 
 
-def _sums_by_counts(matrix: Tensor, batches: Tensor) -> Tensor:
+def _sums_by_counts(matrix: Tensor, batches: Tensor, shares: Tensor | None) -> Tensor:
     """cᵀKc, where cᵢ counts how often the batch holds example i."""
-    ones = matrix.new_ones(1).expand(batches.shape)
-    counts = matrix.new_zeros(len(batches), len(matrix)).scatter_add_(1, batches, ones)
+    each = matrix.new_ones(1).expand(batches.shape) if shares is None else shares
+    counts = matrix.new_zeros(len(batches), len(matrix)).scatter_add_(1, batches, each)
     return (counts @ matrix).mul_(counts).sum(1)
 
 
@@ -68,11 +76,12 @@ class LayerGram:
 
 
 def layer_gram(
-    blocks: list[Block],
+    blocks: list[Held],
     weights: list[Tensor],
     batches: list[Tensor],
     dtype: torch.dtype,
     pairs: Tensor,
+    shares: list[Tensor | None] | None = None,
 ) -> LayerGram:
     """All that one layer's Gram matrix gives. ``pairs`` are places in the flat matrix.
 
@@ -89,18 +98,23 @@ def layer_gram(
     mean_squares = [weight @ gram @ weight for weight in weights]
     squares = []
     centred_on = None
-    for weight, draws, mean_square in zip(weights, batches, mean_squares, strict=True):
+    shares = shares or [None] * len(batches)
+    for weight, draws, share, mean_square in zip(
+        weights, batches, shares, mean_squares, strict=True
+    ):
         if weight is not centred_on:
             centre(gram, weight)
             centred_on = weight
-        draw_squares = quadratic_forms(gram, draws).clamp_(min=0)
+        draw_squares = quadratic_forms(gram, draws, share).clamp_(min=0)
         if torch.float32 in dtypes:
             cancelled = has_cancelled(draw_squares, example_squares, mean_square, draws)
             doubtful = cancelled.nonzero().flatten()
             if len(doubtful) > min(_MOST_FORMED, len(draws) // 8):
-                return layer_gram(blocks, weights, batches, torch.float64, pairs)
+                return layer_gram(blocks, weights, batches, torch.float64, pairs, shares)
             if len(doubtful):
-                draw_squares[doubtful] = _formed(blocks, weight, draws[doubtful])
+                draw_squares[doubtful] = _formed(
+                    blocks, weight, draws[doubtful], part_of(share, doubtful)
+                )
         squares.append(draw_squares)
     return LayerGram(
         draw_squares=squares,
@@ -121,14 +135,15 @@ def centre(gram: Tensor, weight: Tensor) -> None:
     gram.sub_(shift[:, None]).sub_(shift)
 
 
-def _formed(blocks: list[Block], weight: Tensor, batches: Tensor) -> Tensor:
+def _formed(blocks: list[Held], weight: Tensor, batches: Tensor, shares: Tensor | None) -> Tensor:
     """|U|² from each batch's own gradient, which loses half as many digits as a sum over K."""
     means = [block.weighted_sum(weight) for block in blocks]
     squares = weight.new_zeros(len(batches))
     for draw, batch in enumerate(batches):
-        shares = torch.bincount(batch, minlength=len(weight)).double() / len(batch)
+        each = weight.new_ones(len(batch)) if shares is None else shares[draw]
+        counts = torch.zeros_like(weight).index_add_(0, batch, each) / len(batch)
         for block, mean in zip(blocks, means, strict=True):
-            squares[draw] += (block.weighted_sum(shares) - mean).square().sum()
+            squares[draw] += (block.weighted_sum(counts) - mean).square().sum()
     return squares
 
 

@@ -43,17 +43,24 @@ class Job:
 
     def pass_seconds(self, size: int, *, forward: bool = True, launches: bool = True) -> float:
         """A forward and a backward pass on ``size`` examples, or the backward pass alone."""
-        tape = self.probed.tape
-        source = self.problem.source
-        times = 1 if source.one_graph else size / len(self.probed.positions)
-        seconds = 2 * self.costs.seconds(tape.differentiable, times)
-        operators = 2 * tape.differentiable.operators
-        if forward:
-            seconds += self.costs.seconds(tape.work, times)
-            operators += tape.work.operators
-        if not launches:
-            seconds -= operators * self.costs.operator
-        return seconds + size * source.fetch_seconds
+        return pass_seconds(self.problem, self.probed, size, forward=forward, launches=launches)
+
+
+def pass_seconds(
+    problem: Problem, probed: Trace, size: int, *, forward: bool = True, launches: bool = True
+) -> float:
+    costs = Costs.on(problem.device)
+    tape = probed.tape
+    source = problem.source
+    times = 1 if source.one_graph else size / len(probed.positions)
+    seconds = 2 * costs.seconds(tape.differentiable, times)
+    operators = 2 * tape.differentiable.operators
+    if forward:
+        seconds += costs.seconds(tape.work, times)
+        operators += tape.work.operators
+    if not launches:
+        seconds -= operators * costs.operator
+    return seconds + size * source.fetch_seconds
 
 
 class Path(Protocol):

@@ -48,7 +48,14 @@ class Loop:
         return n_draws * (one_pass + direct.reduction_seconds(job) + 10 * job.costs.operator)
 
     def run(self) -> Measurement:
-        return direct.measure(self.job, self.gradients, self.passes)
+        parts = self._parts if self.kept is None else None
+        return direct.measure(self.job, self.gradients, self.passes, parts)
+
+    def _parts(self, batches: np.ndarray, first: int) -> Iterator[tuple[list[Tensor], Tensor]]:
+        for draw, micro_batches in enumerate(self._micro_batches(batches), first):
+            parts: list[Tensor] = []
+            key = self.job.request.key(batches.shape[1], draw)
+            yield parts, self.job.problem.batch_gradient(micro_batches, parts, key)
 
     def gradients(self, batches: np.ndarray, first: int = 0, repeat: int = 0) -> Chunks:
         """Each draw is seeded by its number, counted from ``first``."""

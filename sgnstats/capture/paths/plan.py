@@ -8,6 +8,7 @@ from sgnstats.capture.paths.examples import Examples, FromLayers, FromReceptiveF
 from sgnstats.capture.paths.factored import Factored
 from sgnstats.capture.paths.gram import Gram
 from sgnstats.capture.paths.job import Job, Path
+from sgnstats.capture.paths.local import Local
 from sgnstats.capture.paths.loop import Loop
 from sgnstats.capture.paths.shared import SET_UP, sharing_obstacle
 from sgnstats.capture.paths.vectorised import Vectorised
@@ -34,13 +35,14 @@ def make_plan(job: Job, method: str) -> Plan:
     if method == "vectorised":
         obstacle = findings.only_plain if findings.trace is None else Vectorised(job).obstacle()
         return Plan(() if obstacle else (Vectorised(job),), obstacle)
+    local = [] if not job.problem.source.one_graph or Local(job).obstacle() else [Local(job)]
     if findings.only_plain:
-        return Plan((Loop(job),) if method == "auto" else (), findings.only_plain)
+        return Plan((*local, Loop(job)) if method == "auto" else (), findings.only_plain)
     if method != "auto":
         return _sharing(job, [method], allowed=inf)
     direct = direct_paths(job, [batches.shape for batches in job.batches])
     sharing = _sharing(job, list(_SHARED_PATHS), allowed=_SHARING_MARGIN * direct[0].cost())
-    return Plan((*sharing.paths, *direct), sharing.reason)
+    return Plan((*sharing.paths, *local, *direct), sharing.reason)
 
 
 def direct_paths(job: Job, shapes: list[tuple[int, ...]]) -> list[Loop | Vectorised]:
@@ -64,21 +66,23 @@ def _sharing(job: Job, methods: list[str], allowed: float) -> Plan:
         obstacle = "so few draws cost less one by one"
     if obstacle:
         return Plan((), obstacle)
-    quickest, refusal = _layer_by_layer(job, allowed)
     direct = direct_paths(job, [(len(job.problem.source), 2)])
+    quickest, refusal = _layer_by_layer(job, allowed, direct[0])
     ways = [*quickest, *(OneByOne(job, path) for path in direct[:2])]
     plans = [_best(job, examples, methods, allowed) for examples in ways]
     paths = tuple(path for plan in plans for path in plan.paths)
     return Plan(paths, refusal or plans[0].reason)
 
 
-def _layer_by_layer(job: Job, allowed: float) -> tuple[list[Examples], str]:
+def _layer_by_layer(
+    job: Job, allowed: float, direct: Loop | Vectorised
+) -> tuple[list[Examples], str]:
     """The quickest way to per-example gradients, or why there is none."""
     try:
         with failures_as(NotApplicable, "the layer rules failed"):
             if job.problem.source.one_graph:
                 return [FromReceptiveFields(job, allowed)], ""
-            return [FromLayers(job)], ""
+            return [FromLayers(job, direct)], ""
     except NotApplicable as refusal:
         return [], str(refusal)
 

@@ -3,28 +3,38 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sgnstats.capture.errors import gigabytes
+from sgnstats.capture.costs import Shape
+from sgnstats.capture.data.datasets import PADS
+from sgnstats.capture.errors import NotApplicable, gigabytes
 from sgnstats.capture.paths import gram_kernels
 from sgnstats.capture.paths.examples import Examples, OneByOne
 from sgnstats.capture.paths.job import Job
-from sgnstats.capture.per_example.factors import Block
+from sgnstats.capture.per_example.ghost import Held
 from sgnstats.capture.request import Draws, InnerProducts, Measurement, SharedGradients
 from sgnstats.tensors.rows import batch_means, pieces
 
 SET_UP = 4e-3  # seconds that sharing work costs at the least
+_FOR_CHUNKS = 0.2  # the share of the budget for the passes that make the blocks
+T = TypeVar("T")
 
 
 def sharing_obstacle(job: Job) -> str:
     """Why no batch gradient is the sum of per-example gradients made beforehand."""
     problem = job.problem
-    if job.findings.reduction is None:
+    if job.findings.reduction is None and not job.findings.uneven:
         return job.findings.coupling
-    if job.probed.tape.half_precision or problem.loss_scale != 1:
+    # Whether float16 underflows depends on the whole batch. bfloat16 has float32's range.
+    half = job.probed.tape.half_precision
+    is_mixed = half == problem.autocast == torch.bfloat16
+    is_mixed &= all(tensor.dtype == torch.float32 for tensor in problem.parameters.tensors)
+    if (half and not is_mixed) or problem.loss_scale != 1:
         return "half-precision rounding belongs to the batch, not to its examples"
     if any(tensor.is_complex() for tensor in problem.parameters.tensors):
         return "a parameter is complex"
@@ -36,8 +46,9 @@ class Sample:
     """The draws at one batch size, in terms of the examples that the blocks cover."""
 
     batches: Tensor  # (draw, slot)
+    shares: Tensor | None  # b wᵢ / Σ w of each slot, in a loss that is a ratio
     weights: Tensor  # of each example in the reference, which add up to 1
-    means: dict[int, Tensor]  # each parameter's weighted mean gradient
+    telling: list[int]  # the draws of all ranks in which a wrong weighting would show most
 
 
 @dataclass(frozen=True)
@@ -47,53 +58,114 @@ class SharedPath(ABC):
 
     @property
     def how(self) -> str:
-        return f"per-example gradients from {self.examples.how}"
+        n_waves = len(self._waves)
+        passes = f", in {n_waves} passes over the data to fit memory_budget" * (n_waves > 1)
+        return f"per-example gradients from {self.examples.how}{passes}"
+
+    @cached_property
+    def _room(self) -> float:
+        """The bytes for one wave's blocks."""
+        job = self.job
+        n = len(self.examples.positions)
+        needed = self._working_bytes() + 16 * n * job.request.options.n_projections
+        return job.request.budget * (1 - _FOR_CHUNKS) - needed
+
+    def _bytes_of(self, wanted: list[int]) -> float:
+        shapes = [self.examples.shapes[i] for i in wanted]
+        return self.job.problem.dtype.itemsize * self._held_entries(shapes)
+
+    @cached_property
+    def _waves(self) -> list[list[int]]:
+        """Whole layers, as many at a time as fit."""
+        every = sorted(self.examples.shapes)
+        if not self.examples.is_divisible or self._bytes_of(every) <= self._room:
+            return [every]
+        # The probe's sequences may be shorter than the longest.
+        room = self._room * (0.8 if self.job.findings.coupling == PADS else 1)
+        waves: list[list[int]] = [[]]
+        for layer in self._by_layer(dict.fromkeys(every)).values():
+            if waves[-1] and self._bytes_of([*waves[-1], *layer]) > room:
+                waves.append([])
+            waves[-1] += layer
+        return waves
+
+    def _by_layer(self, blocks: dict[int, T]) -> dict[int, dict[int, T]]:
+        layers: dict[int, dict[int, T]] = defaultdict(dict)
+        for i in sorted(blocks):
+            layers[self.job.problem.parameters.layer_of[i]][i] = blocks[i]
+        return layers
 
     def obstacle(self) -> str:
-        n = len(self.examples.positions)
-        needed = self._bytes() + 16 * n * self.job.request.options.n_projections
-        if needed <= self.job.request.budget:
+        budget = self.job.request.budget
+        missing = max(map(self._bytes_of, self._waves)) - self._room
+        if missing <= 0:
             return ""
         return (
-            f"they need about {gigabytes(needed)}, and memory_budget leaves "
-            f"{gigabytes(self.job.request.budget)}"
+            f"they need about {gigabytes(budget + missing)}, and memory_budget leaves "
+            f"{gigabytes(budget)}"
         )
 
     def cost(self) -> float:
         request = self.job.request
         costs = self.job.costs
-        entries = sum(max(shape.pairs, shape.n) * shape.size for shape in self.examples.shapes)
+        entries = sum(
+            (shape.n if shape.is_ghost else max(shape.pairs, shape.n)) * shape.size
+            for shape in self.examples.shapes.values()
+        )
         projecting = entries * request.options.n_projections * costs.product
         averaging = sum(b.size for b in self.job.batches) * request.n_features * costs.element
-        return SET_UP + self.examples.seconds + projecting + averaging + self._seconds()
+        more_passes = (len(self._waves) - 1) * self.job.pass_seconds(len(self.examples.positions))
+        making = self.examples.seconds + more_passes
+        return SET_UP + making + projecting + averaging + self._seconds()
 
     def run(self) -> Measurement:
-        blocks = self._prepared(self.examples.blocks())
-        samples = self._samples(blocks)
-        layers: dict[int, dict[int, Block]] = defaultdict(dict)
-        for i, block in blocks.items():
-            layers[self.job.problem.parameters.layer_of[i]][i] = block
-        n_layers = len(self.job.problem.parameters.layers)
-        squares = [sample.weights.new_zeros(len(sample.batches), n_layers) for sample in samples]
-        products = self._fill_squares(layers, samples, squares)
-        features = self._features(blocks, samples)
-        draws = []
-        for k, sample in enumerate(samples):
-            scale = self.job.findings.scale(sample.batches.shape[1])
-            draws.append(
-                Draws(
-                    squares=squares[k].mul_(scale**2),
-                    features=features[k].mul_(scale),
-                    reference=self._flat(sample.means).mul_(scale),
-                )
-            )
+        job = self.job
+        n_layers = len(job.problem.parameters.layers)
+        samples: list[Sample] = []
+        draws: list[Draws] = []
+        products = None
+        for wanted in self._waves:
+            blocks: dict[int, Held] = {}  # the wave before must go before this one is made
+            blocks, weights = self.examples.wave(wanted, self._room)
+            blocks = self._prepared(blocks)
+            samples = samples or self._samples(weights)
+            draws = draws or [self._no_draws(sample, n_layers) for sample in samples]
+            self._add_means(blocks, samples, draws)
+            products = self._fill_squares(self._by_layer(blocks), samples, draws, products)
+            self._add_features(blocks, samples, [part.features for part in draws])
+        for sample, part in zip(samples, draws, strict=True):
+            scale = job.findings.scale(sample.batches.shape[1])
+            part.squares.mul_(scale**2)
+            part.features.mul_(scale)
+            part.reference.mul_(scale)
+        is_whole = products is not None or len(self._waves) == 1
         shared = SharedGradients(
             positions=self.examples.positions,
             is_from_layers=not isinstance(self.examples, OneByOne),
             blocks=blocks if products is None else {},
             products=products,
+            weights=weights,
         )
-        return Measurement(draws, self._covariance(products), shared)
+        return Measurement(draws, self._covariance(products), shared if is_whole else None)
+
+    def _no_draws(self, sample: Sample, n_layers: int) -> Draws:
+        like = sample.weights
+        return Draws(
+            squares=like.new_zeros(len(sample.batches), n_layers),
+            features=like.new_zeros(len(sample.batches), self.job.request.n_features),
+            reference=like.new_zeros(self.job.problem.parameters.size),
+            telling=sample.telling,
+        )
+
+    def _add_means(
+        self, blocks: dict[int, Held], samples: list[Sample], draws: list[Draws]
+    ) -> None:
+        for i, block in blocks.items():
+            span = self.job.problem.parameters.spans[i]
+            for sample, part in zip(samples, draws, strict=True):
+                is_known = part is not draws[0] and sample.weights is samples[0].weights
+                mean = draws[0].reference[span] if is_known else block.weighted_sum(sample.weights)
+                part.reference[span] = mean
 
     def _covariance(self, products: InnerProducts | None) -> dict[str, Tensor]:
         if products is None or self.job.reference != "full":
@@ -101,88 +173,107 @@ class SharedPath(ABC):
         spectrum = self.job.request.options.spectrum
         return gram_kernels.covariance(products.centred, products.mean_square, spectrum)
 
-    def _held_entries(self) -> int:
-        return sum(
-            shape.pairs * shape.left + shape.rows * shape.right
-            if shape.is_factored
-            else shape.n * shape.left
-            for shape in self.examples.shapes
-        )
+    def _held_entries(self, shapes: list[Shape]) -> int:
+        return sum(shape.held for shape in shapes)
 
     @abstractmethod
-    def _bytes(self) -> float:
-        """What the blocks and the work on them take."""
+    def _working_bytes(self) -> float:
+        """What the work on the blocks takes beside them."""
 
     @abstractmethod
     def _seconds(self) -> float:
         """The time from the blocks to the norms."""
 
-    def _prepared(self, blocks: dict[int, Block]) -> dict[int, Block]:
+    def _prepared(self, blocks: dict[int, Held]) -> dict[int, Held]:
         return blocks
 
     @abstractmethod
     def _fill_squares(
-        self, layers: dict[int, dict[int, Block]], samples: list[Sample], squares: list[Tensor]
+        self,
+        layers: dict[int, dict[int, Held]],
+        samples: list[Sample],
+        draws: list[Draws],
+        products: InnerProducts | None,
     ) -> InnerProducts | None:
-        """Write each sample's |U|² as (draw, layer). Returns the products that it took, if all."""
+        """Write these layers' |U|² into the draws, which hold their means.
 
-    def _samples(self, blocks: dict[int, Block]) -> list[Sample]:
+        Returns ``products`` with those that it took added, if it took all.
+        """
+
+    def _samples(self, example_weights: Tensor | None) -> list[Sample]:
         job = self.job
+        device = job.problem.device
         positions = self.examples.positions
-        is_whole = len(positions) == len(job.problem.source)
+        n = len(positions)
+        uniform = torch.full((n,), 1 / n, dtype=torch.float64, device=device)
         samples: list[Sample] = []
         for batches in job.batches:
+            is_whole = n == len(job.problem.source)
             local = batches if is_whole else np.searchsorted(positions, batches).astype(np.int32)
-            mine = torch.as_tensor(local[job.share], device=job.problem.device)
-            if job.reference == "full" and samples:
-                samples.append(
-                    Sample(batches=mine, weights=samples[0].weights, means=samples[0].means)
+            shares, telling = self._shares(local, example_weights)
+            weights = uniform
+            if job.reference != "full":
+                counts = np.bincount(local.ravel(), None if shares is None else shares.ravel(), n)
+                weights = torch.as_tensor(counts / counts.sum(), device=device)
+            samples.append(
+                Sample(
+                    batches=torch.as_tensor(local[job.share], device=device),
+                    shares=None
+                    if shares is None
+                    else torch.as_tensor(shares[job.share], device=device),
+                    weights=weights,
+                    telling=telling + self._least_padded(local),
                 )
-                continue
-            if job.reference == "full":
-                counts = np.ones(len(positions), dtype=np.int64)
-            else:
-                counts = np.bincount(local.ravel(), minlength=len(positions))
-            weights = torch.as_tensor(counts / counts.sum(), device=job.problem.device)
-            means = {i: block.weighted_sum(weights) for i, block in blocks.items()}
-            samples.append(Sample(batches=mine, weights=weights, means=means))
+            )
         return samples
 
-    def _flat(self, parts: dict[int, Tensor]) -> Tensor:
-        parameters = self.job.problem.parameters
-        flat = self.job.problem.empty(parameters.size, dtype=torch.float64).zero_()
-        for i, part in parts.items():
-            flat[parameters.spans[i]] = part
-        return flat
+    def _shares(
+        self, batches: np.ndarray, weights: Tensor | None
+    ) -> tuple[np.ndarray | None, list[int]]:
+        """Each micro-batch has its own denominator. Also the draws with the least and the most."""
+        if weights is None:
+            return None, []
+        parts = (
+            weights.cpu().numpy()[batches].reshape(len(batches), self.job.problem.accumulate, -1)
+        )
+        means = parts.mean(2, keepdims=True)
+        if not means.all():
+            raise NotApplicable("the loss of some batches is 0 / 0")
+        extremes = [int(means.min((1, 2)).argmin()), int(means.max((1, 2)).argmax())]
+        return (parts / means).reshape(batches.shape), extremes
 
-    def _features(self, blocks: dict[int, Block], samples: list[Sample]) -> list[Tensor]:
+    def _least_padded(self, batches: np.ndarray) -> list[int]:
+        """If padding changed a gradient, it would show where the examples had the least of it."""
+        known = self.job.problem.source.lengths
+        if len(set(known.values())) < 2:
+            return []
+        lengths = np.array(
+            [known.get(position, 0) for position in self.examples.positions.tolist()]
+        )
+        return [int(lengths[batches].max(1).argmin())]
+
+    def _add_features(
+        self, blocks: dict[int, Held], samples: list[Sample], features: list[Tensor]
+    ) -> None:
         """Projections and coordinates are linear, so a draw's are the mean of its examples'."""
         request = self.job.request
         like = samples[0].weights
         spans = self.job.problem.parameters.spans
         n_projections = request.options.n_projections
-        features = [like.new_zeros(len(sample.batches), request.n_features) for sample in samples]
 
-        def fill(columns: Tensor | slice, by_example: Tensor) -> None:
+        def add(columns: Tensor | slice, by_example: Tensor) -> None:
             for out, sample in zip(features, samples, strict=True):
                 centred = by_example - sample.weights @ by_example
-                out[:, columns] = batch_means(centred, sample.batches)
+                out[:, columns] += batch_means(centred, sample.batches, sample.shares)
 
         if n_projections:
             projections = like.new_zeros(len(like), n_projections)
             for i, block in blocks.items():
-                projections += block.dot(request.directions[:, spans[i]])
-            fill(slice(n_projections), projections)
-        for i, block in blocks.items():
-            is_here = (request.coordinates >= spans[i].start) & (
-                request.coordinates < spans[i].stop
-            )
-            if not is_here.any():
-                continue
-            columns = torch.as_tensor(np.flatnonzero(is_here) + n_projections, device=like.device)
-            places = torch.as_tensor(
-                request.coordinates[is_here] - spans[i].start, device=like.device
-            )
-            for part in pieces(len(places), max(len(like), block.shape.pairs), like):
-                fill(columns[part], block.entries(places[part]).double())
-        return features
+                for some, directions in request.directions.of_span(spans[i]):
+                    projections[:, some] += block.dot(directions)
+            add(slice(n_projections), projections)
+        for i, block in blocks.items() if len(request.coordinates) else ():
+            columns, places = request.coordinates_by_parameter[i]
+            width = max(len(like), block.shape.pairs + block.shape.tokens)
+            for part in pieces(len(places), width, like):
+                add(columns[part], block.entries(places[part]).double())

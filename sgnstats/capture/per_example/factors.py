@@ -25,6 +25,7 @@ from sgnstats.tensors.rows import (
 _PAIRS_IN_A_RUN = 2048
 _FEWEST_COLUMNS_IN_A_RUN = 8192
 
+_PRODUCT_EACH = 400_000  # multiply-adds, from which an example is worth a product of its own
 _DENSITY_SAMPLE = 32  # rows from which the share of zeros is estimated
 _PAIRS_IN_A_PRODUCT = 1024  # directions are taken few enough at a time to leave room for these
 
@@ -154,11 +155,24 @@ class Product:
         """Each gᵢ written out."""
         n_pairs, left_width = self.left.shape
         equal_counts = self.example is None or bool((self._counts * self.n == n_pairs).all())
+        is_large = n_pairs * left_width * self.right.shape[1] > _PRODUCT_EACH * self.n
+        if self.example is not None and is_large:
+            return Dense(self._one_product_each())
         if not equal_counts:
             return Dense(self._flat(self._ragged_sums()))
         left = self.left.reshape(self.n, -1, left_width)
         right = self._by_pair(self.right).reshape(self.n, -1, self.right.shape[1])
         return Dense(self._flat(left.mT @ right))
+
+    def _one_product_each(self) -> Tensor:
+        widths = self.left.shape[1], self.right.shape[1]
+        matrices = self.left.new_empty(self.n, *(widths[::-1] if self.transposed else widths))
+        counts = self._counts.tolist()
+        parts = zip(self.left.split(counts), self._row_of_pair().split(counts), strict=True)
+        for out, (left, rows) in zip(matrices, parts, strict=True):
+            right = self.right.index_select(0, rows)
+            torch.mm(*((right.T, left) if self.transposed else (left.T, right)), out=out)
+        return matrices.flatten(1)
 
     def _ragged_sums(self) -> Tensor:
         """Row c of gᵢ is Σₚ δₚ[c] aₚ: one weighted sum of rows of ``right`` for each (i, c).

@@ -10,18 +10,24 @@ this is Goodfellow's formula (arXiv:1510.01799). In an embedding, u is a token's
 weight has the positions of all its uses, so the sum holds their cross terms too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sgnstats.capture.costs import Costs
-from sgnstats.capture.per_example.factors import Dense, Lookup, Product, Term, summed
-from sgnstats.tensors.rows import self_product, starts_of
+from sgnstats.capture.costs import Costs, Shape
+from sgnstats.capture.per_example.factors import Block, Dense, Lookup, Product, Term, summed
+from sgnstats.tensors.rows import pieces, self_product, starts_of
+from sgnstats.tensors.rows import workspace as device_workspace
 
 _MOST_PADDING = 4  # positions that are held for each real one, where examples differ in length
+_TILES = 4  # workspaces that a tile of written-out gradients may fill
+_NARROWEST_TILE = 2048  # entries of each example, below which products are slow
+_STRETCH = 256  # rows of an embedding that meet in one product
+_PAIRS_IN_A_RUN = 4096  # that are summed in float32
+_FEW_DIRECTIONS = 4  # along more, it pays to write the gradients out
 _RUN = 1 << 14  # entries that are summed in float32 before float64 takes over
 # Float32 has lost digits in a squared norm outside this range, or below this share of its terms.
 _SMALLEST_SQUARE = 1e-26
@@ -77,6 +83,20 @@ class Ghost:
         return sum(term.left.numel() + term.right.numel() for term in self.terms)
 
     @property
+    def shape(self) -> Shape:
+        n_tokens = sum(term.left.numel() for term in self.terms if term.has_tokens)
+        n_pairs = len(self) * self.n_positions - n_tokens
+        return Shape(
+            n=len(self),
+            left=self.n_rows,
+            right=self.n_columns,
+            pairs=n_pairs,
+            rows=n_pairs,
+            is_ghost=True,
+            tokens=n_tokens,
+        )
+
+    @property
     def form(self) -> tuple[int, list[bool]]:
         """What two ghosts must share to be joined."""
         return self.n_rows, [term.has_tokens for term in self.terms]
@@ -113,10 +133,72 @@ class Ghost:
                 matrices.view(-1, self.n_columns).index_add_(0, row, term.right.flatten(0, 1))
         return Dense(matrices.flatten(1))
 
+    def tiles(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        """All gᵢ written out, a few rows at a time: their places, and (example, entry)."""
+        like = self.terms[0].right
+        entries = max(_TILES * device_workspace(like.device) // len(self), _NARROWEST_TILE)
+        height = max(entries // self.n_columns, 1)
+        rights = [term.right.to(dtype) for term in self.terms]
+        for start in range(0, self.n_rows, height):
+            stop = min(start + height, self.n_rows)
+            terms = []
+            for term, right in zip(self.terms, rights, strict=True):
+                if term.has_tokens:
+                    is_here = (term.left >= start) & (term.left < stop)
+                    terms.append(Outer((term.left - start) * is_here, right * is_here[..., None]))
+                else:
+                    terms.append(Outer(term.left[..., start:stop].to(dtype), right))
+            places = slice(start * self.n_columns, stop * self.n_columns)
+            yield places, Ghost(terms, stop - start).dense().values
+
+    def sums(self, batches: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Row d is Σ ``weights[d, s]`` gᵢ over the slots s of batch d, which hold the examples i."""
+        terms = []
+        for term in self.take(batches.flatten().long()).terms:
+            if weights is not None:
+                term.right.mul_(weights.reshape(-1, 1, 1).to(term.right.dtype))
+            terms.append(term.grouped(batches.shape[1]))
+        return Ghost(terms, self.n_rows).dense().values
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """Σᵢ weights[i] gᵢ, in the weights' float64."""
+        total = weights.new_zeros(self.n_rows * self.n_columns)
+        for run in weights.nonzero().flatten().split(max(_PAIRS_IN_A_RUN // self.n_positions, 1)):
+            total += self.sums(run[None], weights[run][None])[0]
+        return total
+
+    def entries(self, index: Tensor) -> Tensor:
+        """gᵢ[index], as (example, entry). Entry (c, d) of gᵢ is Σₜ uₜ[c] vₜ[d]."""
+        row = index // self.n_columns
+        column = index % self.n_columns
+        parts = []
+        for term in self.terms:
+            left = term.left[..., None] == row if term.has_tokens else term.left[..., row]
+            parts.append((term.right[..., column] * left).sum(1))
+        return torch.stack(parts).sum(0)
+
+    def gram(self, dtype: torch.dtype) -> Tensor:
+        """gᵢ · gⱼ in float64, with products in ``dtype``, by whichever way is cheapest."""
+        shape = self.shape
+        like = self.terms[0].right
+        costs = Costs.on(like.device)
+        if not shape.pairs:
+            return _gram_of_tokens(self.terms[0], dtype)
+        if not shape.tokens and costs.gram_from_factors(shape) < costs.gram_written_out(shape):
+            return _gram_of_positions(self.terms[0], dtype)
+        gram = like.new_zeros(len(self), len(self), dtype=torch.float64)
+        for _, tile in self.tiles(dtype):
+            gram += Dense(tile).gram(dtype)
+        return gram
+
     def dot(self, directions: Tensor) -> Tensor:
         """gᵢ · V = Σₜ uₜᵀVvₜ for each row V of ``directions``, as (example, direction)."""
         like = self.terms[0].right
         products = like.new_zeros(len(self), len(directions))
+        if len(directions) > _FEW_DIRECTIONS and self.shape.pairs:
+            for places, tile in self.tiles(like.dtype):
+                products += Dense(tile).dot(directions[:, places])
+            return products
         for k, direction in enumerate(directions):
             matrix = direction.to(like.dtype).view(self.n_rows, self.n_columns)
             for term in self.terms:
@@ -131,6 +213,52 @@ class Ghost:
 
 
 Gradients = Dense | Ghost  # of one parameter
+Held = Block | Ghost  # the same, as the shared paths keep them
+
+
+def _gram_of_positions(term: Outer, dtype: torch.dtype) -> Tensor:
+    """Σₛ Σₜ (uᵢₛ · uⱼₜ)(vᵢₛ · vⱼₜ), for one tile of examples i and one of j ≥ i at a time."""
+    n, n_positions, _ = term.right.shape
+    side = max(int(device_workspace(term.right.device) ** 0.5) // (2 * n_positions), 1)
+    gram = term.right.new_zeros(n, n, dtype=torch.float64)
+
+    def tile(examples: slice) -> list[Tensor]:
+        return [factor[examples].flatten(0, 1).to(dtype) for factor in (term.left, term.right)]
+
+    groups = [slice(start, start + side) for start in range(0, n, side)]
+    for k, one in enumerate(groups):
+        left, right = tile(one)
+        for other in groups[k:]:
+            other_left, other_right = tile(other)
+            by_position = (left @ other_left.T).mul_(right @ other_right.T)
+            over_s = by_position.unflatten(0, (-1, n_positions)).sum(1)
+            gram[one, other] = over_s.unflatten(1, (-1, n_positions)).sum(2)
+            if other is not one:
+                gram[other, one] = gram[one, other].T
+    return gram
+
+
+def _gram_of_tokens(term: Outer, dtype: torch.dtype) -> Tensor:
+    """Σᵥ gᵢ[v] · gⱼ[v] over the rows v of an embedding, of which each example touches few.
+
+    The touched rows are sorted by token, so that equal tokens lie in one short stretch.
+    """
+    n = len(term.right)
+    example = torch.arange(n, device=term.right.device)
+    key, place = (term.left * n + example[:, None]).flatten().unique(return_inverse=True)
+    rows = term.right.new_zeros(len(key), term.right.shape[2], dtype=dtype)
+    for part in pieces(len(place), rows.shape[1], rows):
+        rows.index_add_(0, place[part], term.right.flatten(0, 1)[part].to(dtype))
+    token = key // n
+    example = key % n
+    cuts = torch.searchsorted(token, token[::_STRETCH].contiguous()).unique().tolist()
+    gram = rows.new_zeros(n, n, dtype=torch.float64)
+    for start, stop in zip(cuts, [*cuts[1:], len(key)], strict=True):
+        here = slice(start, stop)
+        products = self_product(rows[here]).mul_(token[here, None] == token[here]).double()
+        by_column = products.new_zeros(n, stop - start).index_add_(0, example[here], products)
+        gram.index_add_(1, example[here], by_column)
+    return gram
 
 
 def as_gradients(terms: Sequence[Term]) -> Gradients:

@@ -3,7 +3,7 @@
 In a separable batch, the gradient at any activation already is each example's own.
 """
 
-from collections import Counter
+from collections.abc import Collection
 from math import prod
 
 import numpy as np
@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from sgnstats.capture.costs import Shape
-from sgnstats.capture.errors import NotApplicable
-from sgnstats.capture.per_example.factors import Block, Dense, Product
-from sgnstats.capture.per_example.layers import MATRIX_OPERAND, RULES, VARIES, Collector, Layout
-from sgnstats.capture.per_example.nodes import Node, kind, leaf_of, shape_of
+from sgnstats.capture.errors import MissingInternal, NotApplicable
+from sgnstats.capture.per_example.factors import Dense, Product, Term, summed
+from sgnstats.capture.per_example.ghost import Ghost, Held, Outer, as_gradients
+from sgnstats.capture.per_example.layers import RULES, VARIES, Collector, Layout
+from sgnstats.capture.per_example.nodes import kind, shape_of
 from sgnstats.capture.per_example.uses import Use, find_uses
+from sgnstats.capture.per_example.weights import as_own, example_weights, layout_of, rows_of
 from sgnstats.capture.probe import Findings, Trace, chunk_size, even_chunks, record_chunk
 from sgnstats.capture.problem import Problem
-from sgnstats.capture.trace.dependence import merged
-from sgnstats.capture.trace.separability import bit
 from sgnstats.tensors.rows import large_empty
 
 
@@ -31,110 +31,199 @@ def _uses(problem: Problem, trace: Trace) -> list[Use]:
 class Sites:
     """The uses of parameters as the probe saw them, and the blocks that they will give."""
 
-    def __init__(self, problem: Problem, probed: Trace, n: int) -> None:
+    def __init__(self, problem: Problem, findings: Findings, n: int) -> None:
+        assert findings.trace is not None
         self.problem = problem
-        self.probed = probed
-        uses = _uses(problem, probed)
+        self.findings = findings
+        self.probed = findings.trace
+        self.refusals: dict[int, str] = {}  # by parameter: why no rule gives its gradients
+        uses = _uses(problem, self.probed)
         self.signatures = [use.signature for use in uses]
-        self.layouts = [self._layout(use.node) for use in uses]
-        n_uses = Counter(i for use in uses for i in use.parameters)
-        self.shapes = {i: Shape(n, problem.parameters.tensors[i].numel()) for i in n_uses}
-        for use, layout in zip(uses, self.layouts, strict=True):
-            i = use.parameters[0]
-            if n_uses[i] == 1 and self._is_one_outer_product(use, layout):
-                right, left = shape_of(*use.node.next_functions[use.operand])
-                self.shapes[i] = Shape(n=n, left=left, right=right, pairs=n, rows=n)
+        collector = Collector(problem.parameters)
+        self.layouts = [self._tried(use, collector) for use in uses]
+        self.shapes = {
+            i: self._shape(i, terms, n)
+            for i, terms in sorted(collector.terms.items())
+            if i not in self.refusals
+        }
 
-    def _is_one_outer_product(self, use: Use, layout: Layout) -> bool:
-        """Whether this is a linear layer's own weight, applied to one row an example."""
-        if MATRIX_OPERAND.get(kind(use.node)) != use.operand:
-            return False
-        parameter, _ = leaf_of(use.node.next_functions[use.operand][0])
-        has_one_row = shape_of(use.node)[0] == len(self.probed.positions) and layout.name != "nodes"
-        return parameter is not None and has_one_row
+    def _tried(self, use: Use, collector: Collector) -> Layout | None:
+        """The use's layout, if its rule runs on the probe with a gradient of zero."""
+        node = use.node
+        bits = self.probed.tape.nodes.get(node)
+        try:
+            if kind(node) not in RULES or bits is None:
+                raise NotApplicable(
+                    f"a parameter is used by {kind(node)}, for which there is no rule"
+                )
+            layout = layout_of(self.problem, self.probed, bits, shape_of(node))
+            if layout is None:
+                raise NotApplicable(
+                    f"the rows of a {kind(node)} result cannot be told apart by example"
+                )
+            rows = rows_of(self.problem, self.probed, layout, shape_of(node))
+            delta = rows.pick(self.problem.empty(*shape_of(node)).zero_())
+            collector.add(
+                node.next_functions[use.operand],
+                RULES[kind(node)](node, use.operand, delta, rows),
+                list(use.parameters),
+            )
+        except MissingInternal:
+            raise
+        except NotApplicable as refusal:
+            self.refusals |= dict.fromkeys(use.parameters, str(refusal))
+            return None
+        return layout
 
-    def _layout(self, node: Node) -> Layout:
-        trace = self.probed
-        bits = trace.tape.nodes.get(node)
-        if kind(node) not in RULES or bits is None:
-            raise NotApplicable(f"a parameter is used by {kind(node)}, for which there is no rule")
-        shape = shape_of(node)
-        bits = bits.reshape((1,) * (len(shape) - bits.ndim) + bits.shape)
-        for axis, length in enumerate(shape):
-            rows = merged(bits, [a for a in range(len(shape)) if a != axis]).ravel()
-            ways = self.problem.source.row_examples(trace.batch, len(trace.positions), length)
-            for name, example in ways.items():
-                # A row that depends on no example yet, such as a class token, fits any.
-                if rows.any() and ((rows == bit(example.cpu().numpy())) | (rows == 0)).all():
-                    return Layout(axis=axis, name=name)
-        raise NotApplicable(f"the rows of a {kind(node)} result cannot be told apart by example")
+    def _shape(self, i: int, terms: list[Term], n: int) -> Shape:
+        """Factors are kept where they are smaller than the gradient."""
+        size = self.problem.parameters.tensors[i].numel()
+        (first, *others) = terms
+        if isinstance(first, Product) and first.example is None and not others:
+            left, right = first.left.shape[1], first.right.shape[1]
+            return Shape(n=n, left=left, right=right, pairs=n, rows=n)
+        if self.problem.source.many_graphs:  # they differ too much in size to be padded
+            return Shape(n, size)
+        if any(isinstance(term, Dense) for term in terms):
+            return Shape(n, size)
+        gradients = as_gradients(terms)
+        if not isinstance(gradients, Ghost) or gradients.entries_held >= len(gradients) * size:
+            return Shape(n, size)
+        probed = gradients.shape
+        pairs = probed.pairs // probed.n * n
+        tokens = probed.tokens // probed.n * n
+        return Shape(n, probed.left, probed.right, pairs, pairs, is_ghost=True, tokens=tokens)
 
-    def _chunk(self, trace: Trace, findings: Findings) -> dict[int, Block]:
+    def _chunk(
+        self, trace: Trace, wanted: Collection[int], weights: Tensor | None
+    ) -> dict[int, Held]:
         collector = Collector(self.problem.parameters)
         uses = _uses(self.problem, trace)
         if [use.signature for use in uses] != self.signatures:
             raise NotApplicable(VARIES)
-        if not uses:
+        sites = [
+            (use, layout)
+            for use, layout in zip(uses, self.layouts, strict=True)
+            if layout is not None and any(i in wanted for i in use.parameters)
+        ]
+        if not sites:
             return {}
         n = len(trace.positions)
-        nodes = list(dict.fromkeys(use.node for use in uses))
+        nodes = list(dict.fromkeys(use.node for use, _ in sites))
         deltas = torch.autograd.grad(
-            trace.loss * (n / findings.scale(n)),
+            trace.loss * (n / self.findings.scale(n)),
             [GradientEdge(node, 0) for node in nodes],
             retain_graph=True,
         )
         delta_at = dict(zip(nodes, deltas, strict=True))
-        for use, layout in zip(uses, self.layouts, strict=True):
-            length = shape_of(use.node)[layout.axis]
-            ways = self.problem.source.row_examples(trace.batch, n, length)
-            rows = layout.rows(n, length, ways, self.problem.dtype)
-            collector.add_site(use.node, use.operand, rows.pick(delta_at[use.node]), rows)
-        return {
-            i: block if self.shapes[i].is_factored else block.dense()
-            for i, block in collector.blocks().items()
-        }
+        picked = {}
+        for use, layout in sites:
+            rows = rows_of(self.problem, trace, layout, shape_of(use.node))
+            if use.node not in picked:
+                picked[use.node] = as_own(rows.pick(delta_at.pop(use.node)), rows, weights)
+            collector.add_site(use.node, use.operand, picked[use.node], rows)
+        return {i: self._held(i, collector.terms[i]) for i in wanted}
 
-    def build(self, positions: np.ndarray, findings: Findings, budget: int) -> dict[int, Block]:
-        """One block per parameter, over the examples at ``positions``."""
+    def _held(self, i: int, terms: list[Term]) -> Held:
+        shape = self.shapes[i]
+        if not shape.is_factored:
+            return summed(terms)
+        block = as_gradients(terms) if shape.is_ghost else terms[0]
+        if not isinstance(block, Ghost if shape.is_ghost else Product):
+            raise NotApplicable(VARIES)
+        return block
+
+    def build(
+        self, positions: np.ndarray, wanted: Collection[int], budget: int, room: float
+    ) -> tuple[dict[int, Held], Tensor | None]:
+        """The ``wanted`` parameters' blocks over these examples, and the examples' weights.
+
+        The blocks may take ``room`` bytes.
+        """
         problem = self.problem
         start = 0
-        blocks: dict[int, Block] = {}
-        written_out = sum(shape.size for shape in self.shapes.values() if not shape.is_factored)
-        size = chunk_size(problem, self.probed, budget, written_out)
+        blocks: dict[int, Held] = {}
+        weights = []
+        each = sum(self.shapes[i].held for i in wanted if not self.shapes[i].is_ghost)
+        size = chunk_size(problem, self.probed, budget, each // len(positions))
         for members in even_chunks(problem, positions, size):
             with problem.fresh_pass():
-                chunk = self._chunk(record_chunk(problem, self.probed, members), findings)
+                trace = record_chunk(problem, self.findings, members)
+                weights.append(example_weights(problem, self.findings, trace))
+                chunk = self._chunk(trace, wanted, weights[-1])
+            del trace
             blocks = blocks or _room_for(chunk, len(positions))
-            here = slice(start, start + len(members))
-            filled = set()
-            for i, block in chunk.items():
-                for whole, part in zip(_factors(blocks[i]), _factors(block), strict=True):
-                    if part.shape != whole[here].shape:
-                        raise NotApplicable(VARIES)
-                    if id(whole) not in filled:
-                        whole[here] = part
-                        filled.add(id(whole))
-            start = here.stop
-        return blocks
+            _lengthen(blocks, chunk, room / problem.dtype.itemsize)
+            _fill(blocks, chunk, slice(start, start + len(members)))
+            start += len(members)
+            del chunk
+        present = [part for part in weights if part is not None]
+        return blocks, torch.cat(present) if present else None
 
 
-def _factors(block: Block) -> list[Tensor]:
+def _factors(block: Held) -> list[Tensor]:
+    if isinstance(block, Ghost):
+        return [factor for term in block.terms for factor in (term.left, term.right)]
     return [block.values] if isinstance(block, Dense) else [block.left, block.right]
 
 
-def _room_for(chunk: dict[int, Block], n: int) -> dict[int, Block]:
-    """Empty blocks for all examples. A weight and its bias share the gradient at their output."""
-    rooms: dict[tuple[int, int], Tensor] = {}
+def _room_for(chunk: dict[int, Held], n: int) -> dict[int, Held]:
+    """Empty blocks for all examples. Those with the same input or output gradient share it."""
+    rooms: dict[tuple[object, ...], Tensor] = {}
 
     def room(part: Tensor) -> Tensor:
-        key = (part.data_ptr(), prod(part.shape)) if part.is_contiguous() else (id(part), 0)
+        key = (part.data_ptr(), part.shape) if part.is_contiguous() else (id(part),)
         if key not in rooms:
-            rooms[key] = large_empty(n, part.shape[1], like=part)
+            rooms[key] = large_empty(n, *part.shape[1:], like=part)
         return rooms[key]
 
-    return {
-        i: Dense(room(block.values))
-        if isinstance(block, Dense)
-        else Product(n, room(block.left), room(block.right), transposed=block.transposed)
+    def block_like(block: Held) -> Held:
+        if isinstance(block, Ghost):
+            return Ghost([Outer(room(t.left), room(t.right)) for t in block.terms], block.n_rows)
+        if isinstance(block, Dense):
+            return Dense(room(block.values))
+        return Product(n, room(block.left), room(block.right), transposed=block.transposed)
+
+    return {i: block_like(block) for i, block in chunk.items()}
+
+
+def _lengthen(blocks: dict[int, Held], chunk: dict[int, Held], room: float) -> None:
+    """Pad the ghosts to a chunk with longer sequences, if the entries then fit ``room``."""
+    n = len(_factors(next(iter(blocks.values())))[0]) if blocks else 0
+    needed = {
+        id(whole): n * max(prod(whole.shape[1:]), prod(part.shape[1:]))
         for i, block in chunk.items()
+        for whole, part in zip(_factors(blocks[i]), _factors(block), strict=True)
     }
+    if sum(needed.values()) > room:
+        raise NotApplicable("the longer sequences do not fit memory_budget")
+    longer: dict[int, Tensor] = {}
+
+    def lengthened(whole: Tensor, part: Tensor) -> Tensor:
+        if part.shape[1] > whole.shape[1] and id(whole) not in longer:
+            longer[id(whole)] = whole.new_zeros(n, *part.shape[1:])
+            longer[id(whole)][:, : whole.shape[1]] = whole
+        return longer.get(id(whole), whole)
+
+    for i, block in chunk.items():
+        if isinstance(block, Ghost) and isinstance(held := blocks[i], Ghost):
+            terms = [
+                Outer(lengthened(whole.left, part.left), lengthened(whole.right, part.right))
+                for whole, part in zip(held.terms, block.terms, strict=True)
+            ]
+            blocks[i] = Ghost(terms, held.n_rows)
+
+
+def _fill(blocks: dict[int, Held], chunk: dict[int, Held], here: slice) -> None:
+    filled = set()
+    for i, block in chunk.items():
+        for whole, part in zip(_factors(blocks[i]), _factors(block), strict=True):
+            rows = whole[here]
+            if isinstance(block, Ghost):
+                rows[:, part.shape[1] :] = 0
+                rows = rows[:, : part.shape[1]]
+            if part.shape != rows.shape:
+                raise NotApplicable(VARIES)
+            if id(whole) not in filled:
+                rows.copy_(part)
+                filled.add(id(whole))

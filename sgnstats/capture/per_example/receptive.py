@@ -38,20 +38,46 @@ from sgnstats.capture.per_example.nodes import (
 )
 from sgnstats.capture.per_example.rowwise import row_gradient
 from sgnstats.capture.trace.internals import saved
-from sgnstats.tensors.rows import row_sums, starts_of
+from sgnstats.tensors.rows import Runs, row_sums, starts_of
 
 _SORTING_ENTRIES = 8  # what the keys and the sorting of one link cost, in entries of a gradient
 
 
+class Links:
+    """What repeated passes over one autograd graph can share, and a count of their work."""
+
+    def __init__(self) -> None:
+        self.entries = 0
+        self._sorted: dict[Node, tuple[Aggregation | None, Runs | None]] = {}
+
+    def begin(self, nodes: list[Node]) -> None:
+        """Nodes of the last pass that are not in this one belong to it alone, and are let go."""
+        self._sorted = {node: self._sorted[node] for node in nodes if node in self._sorted}
+
+    def at(self, node: Node) -> tuple[Aggregation | None, Runs | None]:
+        if node not in self._sorted:
+            aggregation = aggregation_at(node)
+            runs = None if aggregation is None else Runs(aggregation.target, shape_of(node)[0])
+            self._sorted[node] = aggregation, runs
+        return self._sorted[node]
+
+
 def receptive_blocks(
-    parameters: Parameters, output: Tensor, delta: Tensor, entries: float
+    parameters: Parameters,
+    output: Tensor,
+    delta: Tensor,
+    entries: float,
+    group_size: int = 1,
+    links: Links | None = None,
 ) -> dict[int, Block]:
     """One block per parameter over all training nodes, touching at most ``entries`` entries.
 
     ``output`` has one row per training node, and still has its autograd graph. Row i of ``delta``
-    is the gradient of training node i's own loss at row i of ``output``.
+    is the gradient of training node i's own loss at row i of ``output``. Each ``group_size``
+    consecutive rows, such as those of one batch, count as one example.
     """
-    return _SparseBackward(parameters, len(output), entries).run(output, delta)
+    n = len(output) // group_size
+    return _SparseBackward(parameters, n, entries, links or Links()).run(output, delta)
 
 
 @dataclass(kw_only=True)
@@ -117,17 +143,20 @@ def _is_dense_linear(node: Node) -> bool:
 class _SparseBackward:
     """Visits each node once, users before operands, with the pairs that have reached it."""
 
-    def __init__(self, parameters: Parameters, n: int, entries: float) -> None:
+    def __init__(self, parameters: Parameters, n: int, entries: float, links: Links) -> None:
         self.n = n
+        self.links = links
         self.entries_left = entries
         self.collector = Collector(parameters)
         self.pending: dict[Node, list[Pairs]] = defaultdict(list)
 
     def run(self, output: Tensor, delta: Tensor) -> dict[int, Block]:
-        examples = torch.arange(self.n, device=output.device)
-        at_output = Pairs(example=examples, row=examples, values=delta)
+        rows = torch.arange(len(output), device=output.device)
+        at_output = Pairs(example=rows // (len(output) // self.n), row=rows, values=delta)
         self._send((output.grad_fn, output.output_nr), at_output)
-        for node in reversed(upstream(output.grad_fn)):
+        nodes = upstream(output.grad_fn)
+        self.links.begin(nodes)
+        for node in reversed(nodes):
             if node in self.pending:
                 self._visit(node, self._received(node))
         return self.collector.blocks()
@@ -135,6 +164,7 @@ class _SparseBackward:
     def _spend(self, entries: int) -> None:
         """Stop the pass once the receptive fields grow past what it may cost."""
         self.entries_left -= entries
+        self.links.entries += entries
         if self.entries_left < 0:
             raise NotApplicable("the receptive fields are too large to pay off")
 
@@ -166,17 +196,16 @@ class _SparseBackward:
             if self.collector.reached(node):
                 raise NotApplicable("a parameter has a row for each node")
             return
-        aggregation = aggregation_at(node)
-        if aggregation is None:
+        aggregation, runs = self.links.at(node)
+        if aggregation is None or runs is None:
             self._visit_row_wise(node, pairs)
             return
         if kind(node) in SCATTERS and operand(node, 0) is not None:  # what the sum is added to
             self._send(node.next_functions[0], pairs)
-        n_targets = shape_of(node)[0]
         if _is_dense_linear(aggregation.edge[0]):
-            self._aggregate_linear(aggregation, pairs, n_targets)
+            self._aggregate_linear(aggregation, pairs, runs)
         else:
-            self._aggregate(aggregation, pairs, n_targets)
+            self._aggregate(aggregation, pairs, runs)
 
     def _visit_row_wise(self, node: Node, pairs: Pairs) -> None:
         rows = Rows(n=self.n, example=pairs.example, row=pairs.row)
@@ -191,28 +220,14 @@ class _SparseBackward:
                 self._spend(self.n * sum(prod(shape_of(earlier)) for earlier in upstream(source)))
             self.collector.add_site(node, k, pairs.values, rows)
 
-    def _links_into(
-        self, aggregation: Aggregation, rows: Tensor, n_targets: int, entries_per_link: int
-    ) -> tuple[Tensor, Tensor]:
-        """For each of ``rows``, how many links lead to it; and those links, row after row."""
-        is_wanted = rows.new_zeros(n_targets, dtype=torch.bool).index_fill_(0, rows, True)
-        links = is_wanted.take(aggregation.target).nonzero().flatten()
-        targets = aggregation.target.take(links)
-        degree = torch.bincount(targets, minlength=n_targets)
-        counts = degree[rows]
-        total = int(counts.sum())
-        self._spend(total * entries_per_link)
-        # Sorted by target, the links into a row are a run. Copy out that run for each of ``rows``.
-        by_target = links.take(targets.argsort(stable=True))
-        shift = starts_of(degree)[rows] - starts_of(counts)
-        place = shift.repeat_interleave(counts, output_size=total)
-        place += torch.arange(total, device=rows.device)
-        return counts, by_target.take(place)
+    def _links_into(self, runs: Runs, rows: Tensor, entries_per_link: int) -> tuple[Tensor, Tensor]:
+        self._spend(int(runs.degree[rows].sum()) * entries_per_link)
+        return runs.of(rows)
 
-    def _aggregate(self, aggregation: Aggregation, pairs: Pairs, n_targets: int) -> None:
+    def _aggregate(self, aggregation: Aggregation, pairs: Pairs, runs: Runs) -> None:
         """In Y = AX, a gradient δ at row t of Y gives A[t, s] δ at each row s of X."""
         entries_per_link = _SORTING_ENTRIES + pairs.values[0].numel()
-        counts, links = self._links_into(aggregation, pairs.row, n_targets, entries_per_link)
+        counts, links = self._links_into(runs, pairs.row, entries_per_link)
         if len(links) == 0:
             return
         pair_of_link = torch.repeat_interleave(counts, output_size=len(links))
@@ -226,7 +241,7 @@ class _SparseBackward:
         )
         self._send(aggregation.edge, at_sources)
 
-    def _aggregate_linear(self, aggregation: Aggregation, pairs: Pairs, n_targets: int) -> None:
+    def _aggregate_linear(self, aggregation: Aggregation, pairs: Pairs, runs: Runs) -> None:
         """Y = A(XW) is taken as (AX)W, which keeps the pairs of W one hop fewer.
 
         A gradient δ at row t of Y gives (AX)[t] δᵀ for W, and δWᵀ at row t of AX.
@@ -234,7 +249,7 @@ class _SparseBackward:
         linear, _ = aggregation.edge
         inputs = linear_input(linear)
         used, row = pairs.row.unique(return_inverse=True)
-        counts, links = self._links_into(aggregation, used, n_targets, entries_per_link=1)
+        counts, links = self._links_into(runs, used, entries_per_link=1)
         weights = aggregation.weights
         if weights is not None:
             weights = weights[links].to(inputs.dtype)
@@ -250,4 +265,4 @@ class _SparseBackward:
         self.collector.add(weight_edge, block)
         if operand(linear, 0) is not None:
             before_weight = replace(pairs, values=pairs.values @ saved(linear, "mat2").detach().T)
-            self._aggregate(replace(aggregation, edge=input_edge), before_weight, n_targets)
+            self._aggregate(replace(aggregation, edge=input_edge), before_weight, runs)

@@ -1,10 +1,11 @@
 """Show from a recorded forward pass that the loss is a sum of per-example terms.
 
 The examples are followed through every operator (see ``dependence``). They may meet only in a
-sum or mean, and that result may only be scaled and added to. Anything else, an unknown operator
-included, counts as coupling. The argument rests on which entries are read and not on their
-values, so it holds for batches other than the one recorded. It sees the forward pass alone, and
-only at one batch size, so what it finds is a proposal: ``check`` has the last word.
+sum or mean, and that result may only be scaled, added to, or divided by another such sum (see
+``denominators``). Anything else, an unknown operator included, counts as coupling. The argument
+rests on which entries are read and not on their values, so it holds for batches other than the one
+recorded. It sees the forward pass alone, and only at one batch size, so what it finds is a
+proposal: ``check`` has the last word.
 """
 
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.errors import NotSeparable
+from sgnstats.capture.trace.denominators import CLASS_WEIGHTS, DIVIDES, OVER_NODES, Denominator
 from sgnstats.capture.trace.dependence import (
     CRITERIA,
     ROW_CRITERIA,
@@ -28,6 +30,7 @@ _NOTHING = np.zeros((), np.uint8)
 READS_VALUE = "the model or loss reads values of the batch into Python"
 READS_SHAPE = "the model or loss makes a tensor whose shape depends on the values of the batch"
 _LINEAR = frozenset("add sub rsub neg sum mean to_copy clone stack cat".split())
+_KEEPS_COUNT = frozenset("to_copy clone add clamp clamp_min".split())  # guards against 0 / 0
 _KEEPS_NUMBERING = frozenset({"max", "amax", "add", "to_copy"})  # as in batch.max() + 1
 
 
@@ -62,6 +65,9 @@ class Separability:
         )  # graphs' numbers
         self.summed: dict[int, frozenset[str]] = {}  # reduced over the batch, by "mean" or "sum"
         self.coupled: dict[int, str] = {}  # mixed in another way, with the reason
+        self.counts: dict[int, Denominator] = {}  # sums that a loss may be divided by
+        self.denominator: Denominator | None = None  # of the loss, if it may be a ratio
+        self.unevenness = ""  # why it is one, where that does not depend on the data
         for tensor, owner in owners:
             if tensor.layout == torch.strided:
                 self._view(tensor)[...] = bit(owner)
@@ -100,7 +106,7 @@ class Separability:
         for escape in escapes:
             key = storage(escape.tensor)
             counts_graphs = key in self.numbering and escape.tensor.numel() == 1
-            if not (counts_graphs or (escape.by_pyg and key in self.wiring)):
+            if not (counts_graphs or escape.is_shortcut or (escape.by_pyg and key in self.wiring)):
                 raise NotSeparable(READS_SHAPE if escape.as_shape else READS_VALUE)
 
     def _in_example_rows(self, bits: np.ndarray) -> bool:
@@ -150,7 +156,15 @@ class Separability:
             return self._criterion(call, name)
         ruled = rule_for(call)(call, self)
         bits = ruled if isinstance(ruled, list) else [ruled] * len(call.outputs)
-        if any(key in self.summed for key in read):
+        if name in _KEEPS_COUNT and len(read) == 1 and read[0] in self.counts:
+            self.counts[storage(call.outputs[0])] = self.counts[read[0]]
+        if self._is_ratio(call, name, read):
+            self.summed[storage(call.outputs[0])] = frozenset({"mean"})
+            self.denominator = self.counts[read[1]]
+            self.unevenness = DIVIDES
+        elif name.startswith("clamp") and storage(call.outputs[0]) in self.counts:
+            self.summed[storage(call.outputs[0])] = self.summed[read[0]]
+        elif any(key in self.summed for key in read):
             if not (all(key in self.summed for key in read) and self._is_linear(call, name, read)):
                 raise NotSeparable(f"a sum over the batch goes on into {name}")
             self.summed[storage(call.outputs[0])] = self._reductions(call, name, read)
@@ -160,6 +174,13 @@ class Separability:
                 raise NotSeparable(f"{what} couples the examples of a batch")
             self._sum(call, self.of(call.inputs[0]), name)
         return bits
+
+    def _is_ratio(self, call: Call, name: str, read: list[int]) -> bool:
+        """Whether a sum is divided by a sum, or a mean by a mean, that needs no gradient."""
+        if name != "div" or call.within == "cross_entropy" or call.arguments.get("rounding_mode"):
+            return False
+        is_by_count = len(read) == 2 and read[1] in self.counts
+        return is_by_count and self.summed.get(read[0]) == self.summed[read[1]]
 
     def _is_linear(self, call: Call, name: str, read: list[int]) -> bool:
         if name == "div":
@@ -189,8 +210,10 @@ class Separability:
         if _is_mixed(terms):
             raise NotSeparable(f"{name} compares different examples; check the target's shape")
         reduction = call.arguments["reduction"]
-        if reduction == MEAN and name.startswith("nll") and call.arguments["weight"] is not None:
-            raise NotSeparable("class weights make the loss's denominator depend on the batch")
+        if reduction == MEAN and name.startswith("nll"):
+            self.denominator = Denominator(call=call, bits=terms.copy(), counts_terms=False)
+            if call.arguments["weight"] is not None:
+                self.unevenness = CLASS_WEIGHTS
         if reduction != NONE:
             self._sum(call, terms, "mean" if reduction == MEAN else "sum")
             terms = merged(terms).reshape(())
@@ -198,6 +221,12 @@ class Separability:
         return [terms] + [total_weight] * (len(call.outputs) - 1)
 
     def _sum(self, call: Call, terms: np.ndarray, reduction: str) -> None:
-        if self.ragged and not self._in_example_rows(terms):
-            raise NotSeparable("the loss runs over nodes or edges, whose number varies by batch")
+        is_count = not call.inputs[0].requires_grad and not call.outputs[0].ndim
+        if is_count:
+            count = Denominator(call=call, bits=terms.copy(), counts_terms=False)
+            self.counts[storage(call.outputs[0])] = count
+        elif self.ragged and not self._in_example_rows(terms):
+            self.unevenness = self.unevenness or OVER_NODES
+            if reduction == "mean" and not describe(call.op).name.startswith("nll"):
+                self.denominator = Denominator(call=call, bits=terms.copy(), counts_terms=True)
         self.summed[storage(call.outputs[0])] = frozenset({reduction})

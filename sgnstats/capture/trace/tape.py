@@ -34,6 +34,8 @@ _EXPORTS = frozenset(
 )
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "new_tensor"})  # they read tensors in a list
 NONE, MEAN, SUM = range(3)  # how an ATen criterion numbers its reductions
+# These look whether a batch has any padding, to leave out a mask that would do nothing.
+_SHORTCUTS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -91,16 +93,17 @@ class Escape:
     tensor: Tensor
     as_shape: bool  # as in ``len(x[mask])``, and not as in ``x.item()``
     by_pyg: bool  # read by PyG's own code, which sizes its tensors so
+    is_shortcut: bool  # read only to choose between two ways of computing the same
 
 
-def _is_called_by_pyg() -> bool:
+def _calling_module() -> str:
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if not module.startswith(("torch.", "sgnstats.capture.")):  # which only pass the call on
-            return module.startswith("torch_geometric.")
+            return module
         frame = frame.f_back
-    return False
+    return ""
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
@@ -127,12 +130,17 @@ class Tape:
         self.dependent = {storage(tensor): tensor for tensor in batch}
         self.nodes: dict[Any, Any] = {}  # autograd nodes that read the batch: the observer's notes
         self.escapes: list[Escape] = []
+        self.reductions: list[Call] = []  # those that made one number of the batch
         self.work = Work()  # all of it
         self.differentiable = Work()  # the part that a backward pass revisits
         self.half_precision: torch.dtype | None = None  # the coarsest type, if below float32
         self.has_own_generator = False
         self.ignores_targets = False
         self.adds_hooks = False
+        self.dependent_elements = 0  # written by the operators that read the batch
+        self.picks_shared_rows = (
+            False  # whether the batch indexes activations that it did not enter
+        )
         self.rebinds_data = False  # as in ``x.data = ...``
         self.within = ""  # the torch function that is running
         self.is_checking_range = False
@@ -147,7 +155,13 @@ class Tape:
     def note_escapes(self, tensors: Iterable[Tensor], *, as_shape: bool = False) -> None:
         for tensor in tensors:
             if storage(tensor) in self.dependent and not self.is_checking_range:
-                escape = Escape(tensor=tensor, as_shape=as_shape, by_pyg=_is_called_by_pyg())
+                caller = _calling_module()
+                escape = Escape(
+                    tensor=tensor,
+                    as_shape=as_shape,
+                    by_pyg=caller.startswith("torch_geometric."),
+                    is_shortcut=caller in _SHORTCUTS,
+                )
                 self.escapes.append(escape)
 
     def _link(self) -> None:
@@ -179,12 +193,17 @@ class Tape:
             self.note_escapes([t for t in inputs[1:] if t.dtype in _MASKS], as_shape=True)
         elif operator.has_dynamic_shape:
             self.note_escapes(inputs, as_shape=True)
+        self.dependent_elements += outputs[0].numel()
+        if operator.name in ("index", "index_select") and storage(inputs[0]) not in self.dependent:
+            self.picks_shared_rows |= inputs[0].grad_fn is not None
         arguments = dict(operator.arguments)
         arguments.update(zip(arguments, args, strict=False), **kwargs)
         if operator.name.startswith("nll_loss") and arguments["reduction"] == MEAN:
             self.ignores_targets |= bool((arguments["target"] == arguments["ignore_index"]).any())
         self.dependent.update((storage(tensor), tensor) for tensor in outputs)
         call = Call(op=op, arguments=arguments, inputs=inputs, outputs=outputs, within=self.within)
+        if not outputs[0].ndim and inputs[0].ndim:
+            self.reductions.append(call)
         self._unlinked = outputs[0], self.observer and self.observer(call)
         return result
 

@@ -1,0 +1,192 @@
+"""The noise about the mean of the draws, from one pass a draw and one flat vector.
+
+Draw k has the gradient gₖ. Welford's update keeps the mean mₖ of the first k, through
+dₖ = gₖ - mₖ₋₁ and mₖ = mₖ₋₁ + dₖ / k. With m the mean of all draws,
+
+    Uₖ = gₖ - m = aₖdₖ - eₖ,   aₖ = 1 - 1 / k,   eₖ = Σ dⱼ / j over j > k,
+
+and |dₖ|² is known exactly. The rest comes from sketches S of the dⱼ:
+
+    |Uₖ|² ≈ aₖ² (|dₖ|² - |Sdₖ|²) + |SUₖ|².
+
+Since |eₖ| is about |U| / √k, the relative error of a norm is about 1 / √(ks) for s buckets. So the
+first few draws are computed again, exactly, and so is the largest. They show the error.
+"""
+
+from collections.abc import Callable, Iterator
+from math import ceil
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgnstats.capture.paths.job import Job
+from sgnstats.capture.paths.sketch import Sketch
+from sgnstats.capture.request import Draws
+from sgnstats.tensors.rows import squared_norms, squared_norms_of_parts
+
+# From batches and the number of the first: each draw's gradient by parameter, and its loss.
+PartStream = Callable[[np.ndarray, int], Iterator[tuple[list[Tensor], Tensor]]]
+
+_REPEATED = 0.03  # the share of the draws that are computed again
+_SKETCH_BYTES = 1 << 28  # for all draws
+_MOST_BUCKETS = 1 << 20
+_MOST_LARGEST = 8  # draws that may in turn prove to be the largest
+_SAME = 1e-3  # of the noise, by which a repeated draw's sketch may differ
+
+
+def one_pass(job: Job, batches: np.ndarray, stream: PartStream) -> Draws:
+    return _OnePass(job, batches, stream).run()
+
+
+class _OnePass:
+    def __init__(self, job: Job, batches: np.ndarray, stream: PartStream) -> None:
+        self.job = job
+        self.batches = batches
+        self.stream = stream
+        problem = job.problem
+        self.spans = problem.parameters.spans
+        self.mean = problem.empty(problem.parameters.size).zero_()
+        n_all = len(job.batches[0])  # so that all ranks make the same sketch
+        room = min(_SKETCH_BYTES, job.request.budget // 8) // (n_all * problem.dtype.itemsize)
+        sizes = [span.stop - span.start for span in self.spans]
+        self.sketch = Sketch(sizes, min(room, _MOST_BUCKETS), job.request.seed, self.mean)
+        self.scratch = problem.empty(self.sketch.block)
+
+    def _centred(self, parts: list[Tensor], buckets: Tensor, rate: Tensor | None) -> Tensor:
+        """|g - mean|² by parameter. Sketches it, and moves the mean ``rate`` of the way to g."""
+        squares = []
+        for part, span, own in zip(parts, self.spans, self.sketch.spans, strict=True):
+            mean = self.mean[span]
+            norms = []
+            for number, start in enumerate(range(0, len(part), self.sketch.block)):
+                here = slice(start, min(start + self.sketch.block, len(part)))
+                centred = torch.sub(part[here], mean[here], out=self.scratch[: here.stop - start])
+                norms.append(centred @ centred)
+                self.sketch.add(buckets[own], centred.nan_to_num_(0, 0, 0), number)
+                if rate is not None:
+                    mean[here].addcmul_(centred, rate)
+            squares.append(
+                torch.stack(norms).double().sum() if norms else mean.new_zeros(()).double()
+            )
+        return torch.stack(squares)
+
+    def _features(self, parts: list[Tensor]) -> Tensor:
+        """They are linear, so the mean is taken out of them at the end."""
+        request = self.job.request
+        features = self.mean.new_zeros(request.n_features, dtype=torch.float64)
+        n_projections = request.options.n_projections
+        for part, span, (columns, places) in zip(
+            parts, self.spans, request.coordinates_by_parameter, strict=True
+        ):
+            if n_projections:
+                rows = part.to(self.mean.dtype)[None]
+                features[:n_projections] += request.directions.along_part(rows, span)[0]
+            if len(columns):
+                features[columns] = part[places].double()
+        return features
+
+    def run(self) -> Draws:
+        job = self.job
+        problem = job.problem
+        n_draws = len(self.batches)
+        sketches = problem.empty(n_draws, self.sketch.size).zero_()
+        squares = problem.empty(n_draws, len(self.spans), dtype=torch.float64)
+        features = problem.empty(n_draws, job.request.n_features, dtype=torch.float64)
+        losses = problem.empty(n_draws, dtype=torch.float64)
+        rates = problem.empty(n_draws)  # 1 / k, or 0 for a draw that has overflowed
+        count = problem.empty().zero_()
+        for draw, (parts, loss) in enumerate(self.stream(self.batches, job.share.start)):
+            is_finite = (
+                torch.stack([part.sum(dtype=problem.dtype) for part in parts]).isfinite().all()
+            )
+            count += is_finite
+            rates[draw] = is_finite / count.clamp(min=1)
+            squares[draw] = self._centred(parts, sketches[draw], rates[draw])
+            losses[draw] = loss
+            if job.request.n_features:
+                features[draw] = self._features(parts)
+            parts.clear()  # before the next backward pass makes its own
+        later = self._share_mean(count)
+        self._finish(sketches, squares, rates, later)
+        is_finite = rates > 0
+        squares[~is_finite] = torch.inf
+        sums = torch.cat([features[is_finite].sum(0), count[None]])
+        job.request.team.add_up(sums)
+        features -= sums[:-1] / sums[-1]
+        error, is_repeatable = self._repeat_some(sketches, squares)
+        return Draws(
+            squares=problem.parameters.by_layer(squares),
+            features=features,
+            reference=self.mean,
+            per_draw={"loss": losses},
+            error=max(job.request.team.gathered(error)),
+            is_repeatable=is_repeatable,
+        )
+
+    def _sketch_of_mean(self) -> Tensor:
+        buckets = self.mean.new_zeros(self.sketch.size)
+        for span, own in zip(self.spans, self.sketch.spans, strict=True):
+            for number, block in enumerate(self.mean[span].split(self.sketch.block)):
+                self.sketch.add(buckets[own], block, number)
+        return buckets
+
+    def _share_mean(self, count: Tensor) -> Tensor:
+        """Make the mean that of all ranks' draws, and return the sketch of how it has moved."""
+        team = self.job.request.team
+        if team.size == 1:
+            return self.mean.new_zeros(self.sketch.size)
+        before = self._sketch_of_mean()
+        total = count.clone()
+        team.add_up(total)
+        team.add_up(self.mean.mul_(count / total))
+        return self._sketch_of_mean() - before
+
+    def _finish(self, sketches: Tensor, squares: Tensor, rates: Tensor, later: Tensor) -> None:
+        """From Sdₖ and |dₖ|² to SUₖ and |Uₖ|², in place. ``later`` is Seₖ of the last draw."""
+        widths = [span.stop - span.start for span in self.sketch.spans]
+        own = squared_norms_of_parts(sketches, widths)
+        for sketch, rate in zip(reversed(sketches.unbind()), rates.flip(0), strict=True):
+            later += sketch * rate
+            sketch -= later
+        squares.sub_(own).mul_((1 - rates[:, None].double()).square())
+        squares.add_(squared_norms_of_parts(sketches, widths)).clamp_(min=0)
+
+    def _repeat_some(self, sketches: Tensor, squares: Tensor) -> tuple[float, bool]:
+        """Make the first draws and the largest exact.
+
+        Returns the largest relative error among the later half of them, which bounds that of the
+        draws after them; and whether each came out as it had before.
+        """
+        n_first = min(max(ceil(_REPEATED * len(squares)), 2), len(squares))
+        errors = {}
+        is_repeatable = True
+
+        def repeat(start: int, stop: int) -> None:
+            nonlocal is_repeatable
+            again = self.stream(self.batches[start:stop], self.job.share.start + start)
+            for draw, (parts, _) in enumerate(again, start):
+                buckets = self.mean.new_zeros(self.sketch.size)
+                exact = self._centred(parts, buckets, None)
+                parts.clear()
+                errors[draw] = 0.0
+                if not bool(squares[draw].isfinite().all()):
+                    continue
+                distance = squared_norms((buckets - sketches[draw])[None])[0]
+                if distance <= _SAME**2 * exact.sum() + rounding:
+                    ratio = squares[draw].sum() / exact.sum()
+                    errors[draw] = float((ratio.sqrt() - 1).abs().nan_to_num(0, 0))
+                    squares[draw] = exact
+                else:  # another draw in the place of a large one would censor the tail
+                    is_repeatable = False
+
+        unit = torch.finfo(torch.bfloat16 if self.job.problem.is_half else self.mean.dtype).eps
+        rounding = unit**2 * max(len(squares), 256) * squared_norms(self.mean[None])[0]
+        repeat(0, n_first)
+        for _ in range(_MOST_LARGEST if len(squares) else 0):
+            largest = int(squares.sum(1).nan_to_num(0, 0, 0).argmax())
+            if largest in errors:
+                break
+            repeat(largest, largest + 1)
+        later = [error for draw, error in errors.items() if draw >= n_first // 2]
+        return max(later, default=0.0), is_repeatable

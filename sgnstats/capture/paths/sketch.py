@@ -1,0 +1,56 @@
+"""A few numbers for each parameter, from which inner products of gradients can be estimated.
+
+This is a count sketch S (Charikar, Chen and Farach-Colton 2002): the entries get random signs and
+are added up in s buckets. Then E[Sx · Sy] = x · y, with a standard deviation of about |x| |y| / √s.
+A parameter with at most s entries is kept as it is.
+"""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from sgnstats.tensors.directions import next_prime
+from sgnstats.tensors.rows import workspace
+
+_FEWEST_BUCKETS = 64
+
+
+class Sketch:
+    """Works on blocks that stay in the cache. All blocks share signs, up to one sign for each."""
+
+    def __init__(self, sizes: list[int], total: int, seed: int, like: Tensor) -> None:
+        self.n_buckets = next_prime(_level(sizes, total))  # so it shares no period with a layer
+        ends = list(accumulate(min(size, self.n_buckets) for size in sizes))
+        self.spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+        self.size = ends[-1]
+        longest = min(workspace(like.device) // 16, max(sizes))
+        self.block = self.n_buckets * -(-longest // self.n_buckets)
+        generator = torch.Generator().manual_seed(seed)
+        shape = (self.block + max(sizes) // self.block + 1,)
+        signs = 2 * torch.randint(2, shape, generator=generator, device="cpu") - 1
+        self._signs = signs[: self.block].to(like)
+        self._block_signs = signs[self.block :].tolist()
+        self._scratch = like.new_empty(self.block)
+
+    def add(self, buckets: Tensor, entries: Tensor, number: int) -> None:
+        """Add a parameter's block of this number to the parameter's ``buckets``."""
+        if number == 0 and len(entries) == len(buckets):
+            buckets += entries
+            return
+        n_rows = -(-len(entries) // self.n_buckets)
+        table = self._scratch[: n_rows * self.n_buckets]
+        torch.mul(entries, self._signs[: len(entries)], out=table[: len(entries)])
+        table[len(entries) :] = 0
+        buckets.add_(table.view(n_rows, -1).sum(0), alpha=self._block_signs[number])
+
+
+def _level(sizes: list[int], total: int) -> int:
+    """The most buckets for each parameter that keep all within ``total``."""
+    left = total
+    for n_done, size in enumerate(sorted(sizes)):
+        share = left // (len(sizes) - n_done)
+        if size > share:
+            return max(share, _FEWEST_BUCKETS)
+        left -= size
+    return max(sizes)
