@@ -4,6 +4,7 @@ Counting and not timing keeps the choice, and so the result, the same from run t
 matter. The host's rates are those of two AVX2 cores; the accelerator's are nominal.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Shape(NamedTuple):
     rows: int = 0
     density: float = 1  # the share of the table that is not zero
     is_ghost: bool = False  # whether every example has as many pairs, each with its own row
+    input: int = 0  # equal, and not 0, for parameters that have the same right factors
     tokens: int = 0  # further pairs of a ghost, whose left factor is a token
 
     @property
@@ -43,6 +45,14 @@ class Shape(NamedTuple):
         if not self.is_factored:
             return self.n * self.left
         return self.pairs * self.left + (self.rows + self.tokens) * self.right
+
+
+def held_entries(shapes: Sequence[Shape]) -> int:
+    """Layers with the same input, such as queries, keys and values, hold it once."""
+    with_input = [shape for shape in shapes if shape.input]
+    once = {shape.input: shape.rows * shape.right for shape in with_input}
+    repeated = sum(shape.rows * shape.right for shape in with_input) - sum(once.values())
+    return sum(shape.held for shape in shapes) - repeated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +83,9 @@ class Costs:
 
     def gram_written_out(self, shape: Shape) -> float:
         """The Gram matrix from the gradients themselves: n² inner products of ``size`` entries."""
-        return self.written_out(shape) + shape.n**2 * (shape.size * self.product + self.lookup)
+        share = 0.65 if shape.n >= 256 and shape.size >= 2048 else 1  # as for the kernel below
+        products = shape.size * self.product * share
+        return self.written_out(shape) + shape.n**2 * (products + self.lookup)
 
     def dense_kernel(self, shape: Shape) -> float:
         """The inner products of the table's rows, by ``self_product``."""
@@ -107,6 +119,13 @@ class Costs:
         by_lookups = batch_size**2 * 2 * self.lookup
         by_counts = n * (2 * n * self.product + 3 * self.element)
         return by_lookups, by_counts
+
+    def tabled_draw(self, shape: Shape, batch_size: int) -> float:
+        """One draw from pairs that share a table: their δ are added by row, and meet the table."""
+        n_pairs = batch_size * shape.pairs / shape.n
+        by_row = (n_pairs * self.lookup + 2 * shape.rows * self.element) * shape.left
+        product = min(self.product, shape.density * self.sparse_product)
+        return by_row + shape.size * (shape.rows * product + 3 * self.element)
 
     def factored_draw(self, shape: Shape, batch_size: int) -> float:
         """One draw on the factored path, which keeps ghosts and single pairs in factors."""

@@ -73,7 +73,7 @@ def first_pass(request: Request) -> PlainPass:
         raise ValueError("The loss does not depend on the model's trainable parameters.")
     if problem.source.neighbours:
         _require_sampled_edges(problem, request.batches[0][0])
-        if problem.source.leaves_out_nodes:  # type: ignore[attr-defined]
+        if problem.source.extent != "all nodes":  # type: ignore[attr-defined]
             first = plain_pass(request, request.batches[0], 0)
     return first
 
@@ -124,22 +124,22 @@ def _require_sampled_edges(problem: Problem, batch: np.ndarray) -> None:
     source: Any = problem.source
     seeds = source.fetch(source.index(filled(batch)))
 
-    def output(**options: bool) -> Any:
+    def output(extent: str, with_edges: bool = True) -> Any:
         with problem.fresh_pass(), without_noise(), torch.no_grad():
-            return source.sampled_output(problem.model, seeds, **options)
+            return source.sampled_output(problem.model, seeds, extent, with_edges)
 
-    whole = output(leaves_out_nodes=False)
+    whole = output("all nodes")
     can_tell = bool(whole.any()) and source.has_edges_into(seeds)
-    if can_tell and torch.equal(whole, output(leaves_out_nodes=False, with_edges=False)):
+    if can_tell and torch.equal(whole, output("all nodes", with_edges=False)):
         raise ValueError(
             "neighbours= would change nothing: the model gives the same output without any edge. "
             "It keeps an adjacency of its own, or reads none."
         )
-    # A model may hold a row for each node, or take statistics over all of them.
-    with suppress(Exception):
-        compact = output(leaves_out_nodes=True)
-        scale = float(whole.abs().max())
-        source.leaves_out_nodes = torch.allclose(compact, whole, rtol=1e-4, atol=1e-5 * scale)
+    # A model may hold a row for each node, take statistics over all, or normalise by degrees.
+    for extent in ("reached", "by hop"):
+        with suppress(Exception):
+            if torch.allclose(output(extent), whole, 1e-4, 1e-5 * float(whole.abs().max())):
+                source.extent = extent
     problem.isolation.learn()
 
 

@@ -90,7 +90,8 @@ def self_product(rows: Tensor, symmetric: bool = False) -> Tensor:
     """
     n_rows, n_columns = rows.shape[-2:]
     half = n_rows // 2
-    if min(half, n_columns) < (_SMALLEST_BLOCK if rows.is_cpu else _SMALLEST_ACCELERATOR_BLOCK):
+    smallest = _SMALLEST_BLOCK if rows.is_cpu else _SMALLEST_ACCELERATOR_BLOCK
+    if half < (smallest // 4 if n_columns >= 8 * smallest else smallest) or n_columns < smallest:
         product = rows @ rows.mT
         return (product + product.mT).div_(2) if symmetric else product
     top = rows[..., :half, :]

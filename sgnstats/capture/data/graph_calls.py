@@ -36,9 +36,9 @@ class GraphCall:
     positional: list[Argument]
     keywords: dict[str, Argument]
 
-    def __call__(self, model: nn.Module, graph: Data) -> Any:
+    def __call__(self, model: nn.Module, graph: Data, **more: Any) -> Any:
         keywords = {name: argument.of(graph) for name, argument in self.keywords.items()}
-        return model(*[argument.of(graph) for argument in self.positional], **keywords)
+        return model(*[argument.of(graph) for argument in self.positional], **keywords, **more)
 
     def __str__(self) -> str:
         keywords = [f"{name}={argument}" for name, argument in self.keywords.items()]

@@ -46,8 +46,8 @@ class Sampler:
             ranks[starts[crowded] + np.arange(fanout)[:, None]] = chosen
         return self._by_target[self._first[nodes][owner] + ranks], owner
 
-    def _sample(self, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The nodes, seeds first; the edges; and their ends as places among those nodes."""
+    def _sample(self, seeds: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
+        """The nodes and the edges by hop, and the edges' ends as places among those nodes."""
         rng = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
         nodes = [seeds]
         edges = []
@@ -67,15 +67,17 @@ class Sampler:
                 start = stop
         finally:
             self._place[np.concatenate(nodes)] = -1
-        return np.concatenate(nodes), np.concatenate(edges), np.concatenate(ends, axis=1)
+        return nodes, edges, np.concatenate(ends, axis=1)
 
     def around(
         self, seeds: Tensor, leaves_out_nodes: bool, with_edges: bool
     ) -> tuple[Data, Tensor]:
         """A sampled graph, and the seeds' rows in it."""
         distinct, rows = np.unique(seeds.cpu().numpy(), return_inverse=True)
+        hop_nodes, hop_edges, places = self._sample(distinct)
         nodes, edges, ends = (
-            torch.as_tensor(a, device=seeds.device) for a in self._sample(distinct)
+            torch.as_tensor(array, device=seeds.device)
+            for array in (np.concatenate(hop_nodes), np.concatenate(hop_edges), places)
         )
         if not leaves_out_nodes:
             return self._graph.edge_subgraph(edges if with_edges else edges[:0]), seeds
@@ -87,4 +89,6 @@ class Sampler:
                     graph[key] = value.index_select(graph.__cat_dim__(key, value), index)
         graph.edge_index = ends
         graph.num_nodes = len(nodes)
+        graph.num_sampled_nodes = list(map(len, hop_nodes))
+        graph.num_sampled_edges = list(map(len, hop_edges))
         return graph, torch.as_tensor(rows, device=seeds.device)

@@ -71,11 +71,11 @@ class CallsOnGraphs(Source):
 
     _call: GraphCall | None = None
 
-    def call_on(self, model: nn.Module, graph: Data) -> Any:
+    def call_on(self, model: nn.Module, graph: Data, **more: Any) -> Any:
         if self._call is None:
             self._call = GraphCall.of(model, graph)
             self.call = str(self._call)
-        return self._call(model, graph)
+        return self._call(model, graph, **more)
 
 
 class _OnOneGraph(CallsOnGraphs):
@@ -124,7 +124,9 @@ class _OnOneGraph(CallsOnGraphs):
 class NodeSource(_OnOneGraph):
     """The nodes in ``train_mask``. A batch is a tensor of node ids."""
 
-    leaves_out_nodes = False  # whether a sampled graph holds only the nodes that were reached
+    # What the model is given of a sampled graph: "all nodes", only those that were "reached", or
+    # those "by hop", so that PyG's stock networks drop the ones that later layers do not need.
+    extent = "all nodes"
 
     def __init__(
         self,
@@ -159,18 +161,24 @@ class NodeSource(_OnOneGraph):
         labels = self._store.get("y")
         target = None if labels is None else labels[batch]
         if self.neighbours:
-            return self.sampled_output(model, batch, self.leaves_out_nodes), target
+            return self.sampled_output(model, batch, self.extent), target
         if self._type is None:
             return self.call_on(model, self.graph)[batch], target
         output = self._typed_call(_callable(model), self.graph)
         return (output[self._type] if isinstance(output, Mapping) else output)[batch], target
 
     def sampled_output(
-        self, model: nn.Module, seeds: Tensor, leaves_out_nodes: bool, with_edges: bool = True
+        self, model: nn.Module, seeds: Tensor, extent: str, with_edges: bool = True
     ) -> Tensor:
         assert self._sampler is not None
-        graph, rows = self._sampler.around(seeds, leaves_out_nodes, with_edges)
-        return self.call_on(model, graph)[rows]
+        graph, rows = self._sampler.around(seeds, extent != "all nodes", with_edges)
+        if extent != "by hop":
+            return self.call_on(model, graph)[rows]
+        hops = {
+            "num_sampled_nodes_per_hop": graph.num_sampled_nodes,
+            "num_sampled_edges_per_hop": graph.num_sampled_edges,
+        }
+        return self.call_on(model, graph, **hops)[rows]
 
     def has_edges_into(self, seeds: Tensor) -> bool:
         return bool(torch.isin(self.graph.edge_index[1], seeds).any())

@@ -57,6 +57,10 @@ class Source(ABC):
         """Raise NotSeparable if an example in ``batch`` is not what it would be on its own."""
         return
 
+    def lengths_of(self, positions: np.ndarray) -> np.ndarray:
+        """The entries of each example on its own, as far as they are known."""
+        return np.array([self.lengths.get(position, 0) for position in positions.tolist()])
+
     def forward(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         """Output and target, where the user gave no ``forward``."""
         if isinstance(batch, Mapping):

@@ -50,9 +50,10 @@ class Chunk:
         """Parameter i's gradients, or zeros like ``sample`` if these examples did not use it."""
         if i in self.gradients:
             return self.gradients[i]
-        if isinstance(sample, Dense):
-            return Dense(sample.values.new_zeros(self.n, sample.values.shape[1]))
-        return sample.zeros(self.n)
+        if isinstance(sample, ghost.Ghost):
+            return sample.zeros(self.n)
+        values = sample.dense().values
+        return Dense(values.new_zeros(self.n, values.shape[1]))
 
     @property
     def entries_held(self) -> int:
@@ -83,8 +84,8 @@ class Chunk:
     def total(self, i: int) -> Tensor:
         """The sum over the examples of parameter i's gradient."""
         part = self.gradients[i]
-        if isinstance(part, Dense):
-            return part.values.sum(0)
+        if not isinstance(part, ghost.Ghost):
+            return part.dense().values.sum(0)
         as_one = ghost.Ghost([term.grouped(self.n) for term in part.terms], part.n_rows)
         return as_one.dense().values[0]
 

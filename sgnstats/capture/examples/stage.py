@@ -23,7 +23,10 @@ from sgnstats.capture.local.passes import LocalPasses
 from sgnstats.capture.paths.examples import own_gradients
 from sgnstats.capture.paths.job import Job
 from sgnstats.capture.paths.plan import direct_paths
+from sgnstats.capture.per_example.factors import Product
+from sgnstats.capture.per_example.ghost import Held
 from sgnstats.capture.per_example.sample import ExampleSample, for_one_by_one
+from sgnstats.capture.per_example.tabled import Tabled
 from sgnstats.capture.probe import N_PROBED, chunk_size
 from sgnstats.capture.problem import Problem, is_stock_criterion
 from sgnstats.capture.request import Measurement, SharedGradients
@@ -107,15 +110,35 @@ class _Stage:
             summary = from_gram(shared.products, positions, sample, has_reference=has_reference)
         else:
             tally = self._tally(sample)
-            width = sum(block.shape.held // block.shape.n for block in shared.blocks.values())
-            entries = min(self.job.request.budget // (32 * self.problem.dtype.itemsize), _TAKEN)
-            n_groups = max(1, entries // max(width * sample.group_size, 1))
-            for part in positions.split(n_groups * sample.group_size):
-                taken = {i: block.take(part) for i, block in shared.blocks.items()}
-                tally.add(Chunk.of_blocks(len(part), taken))
+            for chunk in self._chunks_of(shared.blocks, positions):
+                tally.add(chunk)
             summary = tally.summary()
         how = "ghost norms" if shared.is_from_layers else "one by one"
         return _examples(sample, [summary], f"own gradients, {how}")
+
+    def _chunks_of(self, blocks: dict[int, Held], positions: Tensor) -> Iterator[Chunk]:
+        budget = self.job.request.budget
+        group_size = self.job.sample.group_size
+        tabled = {
+            i: Tabled(block)
+            for i, block in blocks.items()
+            if isinstance(block, Product) and block.example is not None
+        }
+        kept = {i for i, block in tabled.items() if Tabled.pays_off(block.product, budget)}
+        width = 0
+        for i, block in blocks.items():
+            shape = block.shape
+            if i in kept:
+                width += shape.pairs * shape.left // shape.n
+            else:
+                width += shape.size if i in tabled else shape.held // shape.n
+        entries = min(budget // (32 * self.problem.dtype.itemsize), _TAKEN)
+        for part in positions.split(max(1, entries // max(width * group_size, 1)) * group_size):
+            others = {i: block.take(part) for i, block in blocks.items() if i not in tabled}
+            chunk = Chunk.of_blocks(len(part), others)
+            for i, pairs in tabled.items():
+                chunk.gradients[i] = pairs.take(part) if i in kept else pairs.take(part).dense()
+            yield chunk
 
     def _terms_from_gram(self, shared: SharedGradients) -> Examples:
         """In a real batch, b times an example's term is its own gradient times b wᵢ / Σ w."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgnstats.capture.costs import Shape
+from sgnstats.capture.costs import Shape, held_entries
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.paths.job import Job
 from sgnstats.capture.paths.loop import Loop
@@ -90,8 +90,7 @@ class FromLayers:
         self._path = path
         self.positions = needed_positions(job)
         n = len(self.positions)
-        with job.problem.continued_pass():
-            self._sites = Sites(job.problem, job.findings, n)
+        self._sites = Sites(job.problem, job.findings, self.positions)
         refusals = self._sites.refusals
         if refusals and not self._sites.shapes:
             raise NotApplicable(next(iter(refusals.values())))
@@ -99,7 +98,7 @@ class FromLayers:
         self.shapes = self._sites.shapes | {
             i: Shape(n, parameters.tensors[i].numel()) for i in refusals
         }
-        held = sum(shape.held for shape in self.shapes.values())
+        held = held_entries(list(self.shapes.values()))
         # The loop's own pass for the full gradient offsets most of this one.
         passes = 0.4 if job.reference == "full" else 1.4
         self.seconds = passes * job.pass_seconds(n) + held * job.costs.lookup
@@ -115,7 +114,8 @@ class FromLayers:
     def wave(self, wanted: list[int], room: float) -> Wave:
         job = self._job
         ruled = [i for i in wanted if i in self._sites.shapes]
-        blocks, weights = self._sites.build(self.positions, ruled, job.request.budget, room)
+        real_size = job.request.batches[0].shape[1] // job.problem.accumulate
+        blocks, weights = self._sites.build(ruled, real_size, job.request.budget, room)
         if others := [i for i in wanted if i not in ruled]:
             blocks |= _written_out(job, self._path, self.positions, others, weights)
         return Wave(blocks, weights)

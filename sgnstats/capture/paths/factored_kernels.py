@@ -12,6 +12,7 @@ from torch import Tensor
 from sgnstats.capture.paths.gram_kernels import has_cancelled, part_of
 from sgnstats.capture.per_example.factors import Dense, Product
 from sgnstats.capture.per_example.ghost import Ghost, Held
+from sgnstats.capture.per_example.tabled import Tabled
 from sgnstats.tensors.rows import batch_means, pieces, squared_norms
 
 
@@ -26,7 +27,9 @@ def layer_squares(
     squares = means[0].new_zeros(len(batches))
     for product, mean in products:
         shape = product.shape
-        if batch_size * (shape.left + shape.right) > shape.size:
+        if product.example is not None:
+            squares += _from_table(Tabled(product), mean, batches, shares)
+        elif batch_size * (shape.left + shape.right) > shape.size:
             squares += _formed(product, mean, batches, shares, product.left.dtype)
         else:
             bias_mean = _take_bias(product, written_out)
@@ -46,6 +49,18 @@ def _take_bias(product: Product, written_out: list[tuple[Dense, Tensor]]) -> Ten
             del written_out[place]
             return mean
     return None
+
+
+def _from_table(block: Tabled, mean: Tensor, batches: Tensor, shares: Tensor | None) -> Tensor:
+    """|U|² = |Σᵣ Δᵣaᵣᵀ - bm|² / b², where Δᵣ is the sum of the batch's δ at row r of the table."""
+    n_draws, batch_size = batches.shape
+    shape = block.product.shape
+    centre = block.product.as_matrices(mean * batch_size).T.to(block.product.left.dtype)
+    squares = mean.new_empty(n_draws)
+    for part in pieces(n_draws, 2 * (shape.rows + shape.right) * shape.left, mean):
+        sums = block.sums(batches[part], part_of(shares, part)).sub_(centre[:, None])
+        squares[part] = torch.linalg.vector_norm(sums, dim=2).double().square().sum(0)
+    return squares / batch_size**2
 
 
 def _from_ghost(block: Ghost, mean: Tensor, batches: Tensor, shares: Tensor | None) -> Tensor:

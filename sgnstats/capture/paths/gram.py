@@ -67,6 +67,9 @@ class Gram(SharedPath):
             products.pairs[layer] = gram.pair_products
             for part, column in zip(draws, gram.draw_squares, strict=True):
                 part.squares[:, layer] = column
+            for i, means in zip(blocks, gram.means, strict=True):
+                for part, mean in zip(draws, means, strict=True):
+                    part.reference[self.job.problem.parameters.spans[i]] = mean
         return products
 
     def _pairs(self) -> Tensor:

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.costs import Costs
-from sgnstats.capture.per_example.ghost import Held
+from sgnstats.capture.per_example.factors import Dense
+from sgnstats.capture.per_example.ghost import Ghost, Held
 from sgnstats.tensors.rows import batch_means, pieces
 
 # Float32 products are good to about 5e-7 of the uncentred terms. A result below this share of
@@ -69,6 +70,7 @@ def _sums_by_counts(matrix: Tensor, batches: Tensor, shares: Tensor | None) -> T
 @dataclass(frozen=True, kw_only=True)
 class LayerGram:
     draw_squares: list[Tensor]  # |U|² for each batch size
+    means: list[list[Tensor]]  # m for each block and batch size
     centred: Tensor  # K, for the last batch size
     mean_square: Tensor  # |m|², for the same
     example_squares: Tensor  # |gᵢ|²
@@ -90,9 +92,15 @@ def layer_gram(
     """
     costs = Costs.on(weights[0].device)
     dtypes = [torch.float64 if costs.gram(block.shape) < _CHEAP else dtype for block in blocks]
-    gram = blocks[0].gram(dtypes[0])
-    for block, block_dtype in zip(blocks[1:], dtypes[1:], strict=True):
-        gram += block.gram(block_dtype)
+    distinct = list({id(weight): weight for weight in weights}.values())
+    gram = None
+    means = []
+    for block, block_dtype in zip(blocks, dtypes, strict=True):
+        own, sums = _gram_and_sums(block, block_dtype, distinct)
+        gram = own if gram is None else gram.add_(own)
+        by_weight = dict(zip(map(id, distinct), sums, strict=True))
+        means.append([by_weight[id(weight)] for weight in weights])
+    assert gram is not None
     example_squares = gram.diagonal().clone()
     pair_products = gram.take(pairs)
     mean_squares = [weight @ gram @ weight for weight in weights]
@@ -118,11 +126,26 @@ def layer_gram(
         squares.append(draw_squares)
     return LayerGram(
         draw_squares=squares,
+        means=means,
         centred=gram,
         mean_square=mean_squares[-1],
         example_squares=example_squares,
         pair_products=pair_products,
     )
+
+
+def _gram_and_sums(
+    block: Held, dtype: torch.dtype, weights: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """gᵢ · gⱼ, and Σ wᵢgᵢ for each w. Gradients that are written out in tiles serve for both."""
+    if not (isinstance(block, Ghost) and block.is_tiled):
+        return block.gram(dtype), [block.weighted_sum(weight) for weight in weights]
+    gram = weights[0].new_zeros(len(block), len(block))
+    sums = gram.new_empty(len(weights), block.shape.size)
+    for places, tile in block.tiles(dtype):
+        gram += Dense(tile).gram(dtype)
+        sums[:, places] = torch.stack(weights).to(dtype) @ tile
+    return gram, list(sums)
 
 
 def centre(gram: Tensor, weight: Tensor) -> None:

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgnstats.capture.costs import Shape
-from sgnstats.capture.data.datasets import PADS
+from sgnstats.capture.costs import Shape, held_entries
 from sgnstats.capture.errors import NotApplicable, gigabytes
 from sgnstats.capture.paths import gram_kernels
 from sgnstats.capture.paths.examples import Examples, OneByOne
@@ -80,11 +79,9 @@ class SharedPath(ABC):
         every = sorted(self.examples.shapes)
         if not self.examples.is_divisible or self._bytes_of(every) <= self._room:
             return [every]
-        # The probe's sequences may be shorter than the longest.
-        room = self._room * (0.8 if self.job.findings.coupling == PADS else 1)
         waves: list[list[int]] = [[]]
         for layer in self._by_layer(dict.fromkeys(every)).values():
-            if waves[-1] and self._bytes_of([*waves[-1], *layer]) > room:
+            if waves[-1] and self._bytes_of([*waves[-1], *layer]) > self._room:
                 waves.append([])
             waves[-1] += layer
         return waves
@@ -130,7 +127,6 @@ class SharedPath(ABC):
             blocks = self._prepared(blocks)
             samples = samples or self._samples(weights)
             draws = draws or [self._no_draws(sample, n_layers) for sample in samples]
-            self._add_means(blocks, samples, draws)
             products = self._fill_squares(self._by_layer(blocks), samples, draws, products)
             self._add_features(blocks, samples, [part.features for part in draws])
         for sample, part in zip(samples, draws, strict=True):
@@ -157,16 +153,6 @@ class SharedPath(ABC):
             telling=sample.telling,
         )
 
-    def _add_means(
-        self, blocks: dict[int, Held], samples: list[Sample], draws: list[Draws]
-    ) -> None:
-        for i, block in blocks.items():
-            span = self.job.problem.parameters.spans[i]
-            for sample, part in zip(samples, draws, strict=True):
-                is_known = part is not draws[0] and sample.weights is samples[0].weights
-                mean = draws[0].reference[span] if is_known else block.weighted_sum(sample.weights)
-                part.reference[span] = mean
-
     def _covariance(self, products: InnerProducts | None) -> dict[str, Tensor]:
         if products is None or self.job.reference != "full":
             return {}
@@ -174,7 +160,7 @@ class SharedPath(ABC):
         return gram_kernels.covariance(products.centred, products.mean_square, spectrum)
 
     def _held_entries(self, shapes: list[Shape]) -> int:
-        return sum(shape.held for shape in shapes)
+        return held_entries(shapes)
 
     @abstractmethod
     def _working_bytes(self) -> float:
@@ -195,7 +181,7 @@ class SharedPath(ABC):
         draws: list[Draws],
         products: InnerProducts | None,
     ) -> InnerProducts | None:
-        """Write these layers' |U|² into the draws, which hold their means.
+        """Write these layers' |U|² and their means into the draws.
 
         Returns ``products`` with those that it took added, if it took all.
         """
@@ -244,13 +230,10 @@ class SharedPath(ABC):
 
     def _least_padded(self, batches: np.ndarray) -> list[int]:
         """If padding changed a gradient, it would show where the examples had the least of it."""
-        known = self.job.problem.source.lengths
-        if len(set(known.values())) < 2:
+        source = self.job.problem.source
+        if len(set(source.lengths.values())) < 2:
             return []
-        lengths = np.array(
-            [known.get(position, 0) for position in self.examples.positions.tolist()]
-        )
-        return [int(lengths[batches].max(1).argmin())]
+        return [int(source.lengths_of(self.examples.positions)[batches].max(1).argmin())]
 
     def _add_features(
         self, blocks: dict[int, Held], samples: list[Sample], features: list[Tensor]

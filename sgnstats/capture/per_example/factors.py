@@ -120,7 +120,7 @@ class Product:
         assert self.example is not None
         return torch.bincount(self.example, minlength=self.n)
 
-    def _row_of_pair(self) -> Tensor:
+    def row_of_pair(self) -> Tensor:
         if self.row is None:
             return torch.arange(len(self.left), device=self.left.device)
         return self.row
@@ -145,7 +145,7 @@ class Product:
         """From (..., left, right) to the parameter's own order."""
         return (matrices.mT if self.transposed else matrices).flatten(-2)
 
-    def _matrices(self, flat: Tensor) -> Tensor:
+    def as_matrices(self, flat: Tensor) -> Tensor:
         """From the parameter's own order to (..., left, right)."""
         if self.transposed:
             return flat.unflatten(-1, (self.shape.right, self.shape.left)).mT
@@ -168,7 +168,7 @@ class Product:
         widths = self.left.shape[1], self.right.shape[1]
         matrices = self.left.new_empty(self.n, *(widths[::-1] if self.transposed else widths))
         counts = self._counts.tolist()
-        parts = zip(self.left.split(counts), self._row_of_pair().split(counts), strict=True)
+        parts = zip(self.left.split(counts), self.row_of_pair().split(counts), strict=True)
         for out, (left, rows) in zip(matrices, parts, strict=True):
             right = self.right.index_select(0, rows)
             torch.mm(*((right.T, left) if self.transposed else (left.T, right)), out=out)
@@ -186,7 +186,7 @@ class Product:
         first_term = first_pair[:, None] * width + self._counts[:, None] * column  # by (i, c)
         rank_in_example = torch.arange(n_pairs, device=device) - first_pair[self.example]
         place = (first_term[self.example] + rank_in_example[:, None]).flatten()  # by (p, c)
-        rows = self._row_of_pair().repeat_interleave(width)
+        rows = self.row_of_pair().repeat_interleave(width)
         index = torch.empty_like(place).scatter_(0, place, rows)
         weights = self.left.new_empty(len(place)).scatter_(0, place, self.left.flatten())
         return row_sums(self.right, index, first_term.flatten(), weights).view(self.n, width, -1)
@@ -194,7 +194,13 @@ class Product:
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """Σᵢ weights[i] gᵢ, in the weights' float64."""
         pair_weights = weights if self.example is None else weights[self.example]
-        row_of_pair = self._row_of_pair()
+        if self.row is not None and 2 * len(self.right) < len(self.left):  # add up each row's δ first
+            weighted = self.left * pair_weights[:, None]
+            by_row = weights.new_zeros(len(self.right), self.left.shape[1])
+            by_row = by_row.index_add_(0, self.row, weighted).to(self.left.dtype)
+            rows = Product(len(by_row), by_row, self.right, transposed=self.transposed)
+            return rows.weighted_sum(weights.new_ones(len(by_row)))
+        row_of_pair = self.row_of_pair()
         total = weights.new_zeros(self.left.shape[1], self.right.shape[1])
         for pairs in pair_weights.nonzero().flatten().split(_PAIRS_IN_A_RUN):
             left = self.left.index_select(0, pairs) * pair_weights[pairs, None].to(self.left.dtype)
@@ -204,13 +210,15 @@ class Product:
     def dot(self, directions: Tensor) -> Tensor:
         """gᵢ · V = Σₚ δₚᵀ V aₚ for each row V of ``directions``, as (example, direction)."""
         n_pairs, left_width = self.left.shape
-        matrices = self._matrices(directions.to(self.left.dtype))
+        matrices = self.as_matrices(directions.to(self.left.dtype))
         by_pair = self.left.new_empty(n_pairs, len(matrices))
         for group in pieces(len(matrices), _PAIRS_IN_A_PRODUCT * left_width, by_pair):
             stacked = matrices[group].flatten(0, 1).T
+            by_row = self.right @ stacked if len(self.right) < n_pairs else None
             for pairs in pieces(n_pairs, stacked.shape[1], by_pair):
-                right = self.right[pairs if self.row is None else self.row[pairs]]
-                mapped = (right @ stacked).unflatten(1, (-1, left_width))  # V aₚ
+                rows = pairs if self.row is None else self.row[pairs]
+                mapped = self.right[rows] @ stacked if by_row is None else by_row[rows]
+                mapped = mapped.unflatten(1, (-1, left_width))  # V aₚ
                 by_pair[pairs, group] = mapped.mul_(self.left[pairs, None]).sum(2)
         return self._by_example(by_pair)
 
@@ -234,13 +242,16 @@ class Product:
         costs = Costs.on(self.left.device)
         if costs.gram_written_out(self.shape) < costs.gram_from_factors(self.shape):
             return block.dense().gram(dtype)
-        if costs.dense_kernel(self.shape) < costs.sparse_kernel(self.shape):
-            kernel = self_product(block.right)
-        else:
-            kernel = sparse_self_product(block.right)
+        kernel = block.kernel()
         if self.example is None:
             return kernel.mul_(self_product(block.left)).double()
         return block._sum_over_pairs(kernel)
+
+    def kernel(self) -> Tensor:
+        """aᵣ · aₛ for all rows r and s of the table."""
+        costs = Costs.on(self.left.device)
+        is_dense = costs.dense_kernel(self.shape) < costs.sparse_kernel(self.shape)
+        return (self_product if is_dense else sparse_self_product)(self.right)
 
     def _sum_over_pairs(self, kernel: Tensor) -> Tensor:
         """The Gram matrix, given ``kernel[r, s] = right[r] · right[s]``.
@@ -248,7 +259,7 @@ class Product:
         It is symmetric, so each group of examples meets only itself and the later examples.
         """
         assert self.example is not None
-        row = self._row_of_pair()
+        row = self.row_of_pair()
         n_pairs = len(row)
         starts = starts_of(self._counts)
         bounds = [*starts.tolist(), n_pairs]

@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 
 from sgnstats.capture.costs import Costs, Shape
 from sgnstats.capture.per_example.factors import Block, Dense, Lookup, Product, Term, summed
+from sgnstats.capture.per_example.tabled import Tabled
 from sgnstats.tensors.rows import pieces, self_product, starts_of
 from sgnstats.tensors.rows import workspace as device_workspace
 
@@ -177,19 +178,18 @@ class Ghost:
             parts.append((term.right[..., column] * left).sum(1))
         return torch.stack(parts).sum(0)
 
-    def gram(self, dtype: torch.dtype) -> Tensor:
-        """gᵢ · gⱼ in float64, with products in ``dtype``, by whichever way is cheapest."""
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the Gram matrix is cheapest from the gradients written out."""
         shape = self.shape
-        like = self.terms[0].right
-        costs = Costs.on(like.device)
-        if not shape.pairs:
-            return _gram_of_tokens(self.terms[0], dtype)
-        if not shape.tokens and costs.gram_from_factors(shape) < costs.gram_written_out(shape):
-            return _gram_of_positions(self.terms[0], dtype)
-        gram = like.new_zeros(len(self), len(self), dtype=torch.float64)
-        for _, tile in self.tiles(dtype):
-            gram += Dense(tile).gram(dtype)
-        return gram
+        costs = Costs.on(self.terms[0].right.device)
+        from_factors = costs.gram_from_factors(shape) < costs.gram_written_out(shape)
+        return shape.pairs > 0 and (shape.tokens > 0 or not from_factors)
+
+    def gram(self, dtype: torch.dtype) -> Tensor:
+        """gᵢ · gⱼ in float64 from the factors, with products in ``dtype``. Not for tied weights."""
+        (term,) = self.terms
+        return (_gram_of_tokens if term.has_tokens else _gram_of_positions)(term, dtype)
 
     def dot(self, directions: Tensor) -> Tensor:
         """gᵢ · V = Σₜ uₜᵀVvₜ for each row V of ``directions``, as (example, direction)."""
@@ -212,7 +212,7 @@ class Ghost:
         return products
 
 
-Gradients = Dense | Ghost  # of one parameter
+Gradients = Dense | Ghost | Tabled  # of one parameter
 Held = Block | Ghost  # the same, as the shared paths keep them
 
 
@@ -325,8 +325,8 @@ def joined(parts: Sequence[Gradients]) -> Gradients:
 
 def keeps_factors(gradients: Gradients, group_size: int, n_directions: int) -> bool:
     """Whether the products within groups and along directions are cheaper from the factors."""
-    if isinstance(gradients, Dense):
-        return False
+    if not isinstance(gradients, Ghost):
+        return isinstance(gradients, Tabled)
     costs = Costs.on(gradients.terms[0].right.device)
     size = gradients.n_rows * gradients.n_columns
     n_positions = gradients.n_positions
@@ -345,6 +345,8 @@ def workspace(gradients: Gradients, group_size: int, n_directions: int) -> int:
     """The entries that the products take for each example, the cheaper way."""
     if isinstance(gradients, Dense):
         return gradients.values.shape[1]
+    if isinstance(gradients, Tabled):
+        return 1  # it works group by group
     if keeps_factors(gradients, group_size, n_directions):
         return gradients.n_positions * (
             2 * group_size * gradients.n_positions + gradients.n_columns
@@ -378,6 +380,8 @@ def _products(gradients: Gradients, size: int) -> tuple[Tensor, Tensor]:
         for run in runs[1:]:
             products += self_product(run)
         return products, products.diagonal(dim1=1, dim2=2).to(gradients.values.dtype)
+    if isinstance(gradients, Tabled):
+        return gradients.group_products(size)
     groups = [term.grouped(size) for term in gradients.terms]
     like = groups[0].right
     products = like.new_zeros(len(like), size, size, dtype=torch.float64)

@@ -4,7 +4,7 @@ In a separable batch, the gradient at any activation already is each example's o
 """
 
 from collections.abc import Collection
-from math import prod
+from math import ceil, prod
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from sgnstats.capture.per_example.layers import RULES, VARIES, Collector, Layout
 from sgnstats.capture.per_example.nodes import kind, shape_of
 from sgnstats.capture.per_example.uses import Use, find_uses
 from sgnstats.capture.per_example.weights import as_own, example_weights, layout_of, rows_of
-from sgnstats.capture.probe import Findings, Trace, chunk_size, even_chunks, record_chunk
+from sgnstats.capture.probe import Findings, Trace, chunk_size, record_chunk
 from sgnstats.capture.problem import Problem
+from sgnstats.capture.trees import tensors_in
 from sgnstats.tensors.rows import large_empty
 
 
@@ -31,21 +32,38 @@ def _uses(problem: Problem, trace: Trace) -> list[Use]:
 class Sites:
     """The uses of parameters as the probe saw them, and the blocks that they will give."""
 
-    def __init__(self, problem: Problem, findings: Findings, n: int) -> None:
+    def __init__(self, problem: Problem, findings: Findings, positions: np.ndarray) -> None:
         assert findings.trace is not None
         self.problem = problem
         self.findings = findings
         self.probed = findings.trace
+        self.positions = positions
+        self.order, self.stretch = self._longest_first()
         self.refusals: dict[int, str] = {}  # by parameter: why no rule gives its gradients
         uses = _uses(problem, self.probed)
         self.signatures = [use.signature for use in uses]
         collector = Collector(problem.parameters)
-        self.layouts = [self._tried(use, collector) for use in uses]
+        with problem.continued_pass():
+            self.layouts = [self._tried(use, collector) for use in uses]
         self.shapes = {
-            i: self._shape(i, terms, n)
+            i: self._shape(i, terms, len(positions))
             for i, terms in sorted(collector.terms.items())
             if i not in self.refusals
         }
+
+    def _longest_first(self) -> tuple[np.ndarray, float]:
+        """An order that needs little padding, and the longest example over the probe's longest."""
+        problem = self.problem
+        source = problem.source
+        if len(set(source.lengths.values())) < 2:
+            return np.arange(len(self.positions)), 1
+        with problem.continued_pass():
+            for position in self.positions.tolist():
+                alone = problem.fetch(source.index(np.array([position])))
+                source.lengths[position] = sum(tensor.numel() for tensor in tensors_in(alone))
+        lengths = source.lengths_of(self.positions)
+        probed = source.lengths_of(self.probed.positions.numpy()).max()
+        return np.argsort(-lengths, kind="stable"), lengths.max() / probed
 
     def _tried(self, use: Use, collector: Collector) -> Layout | None:
         """The use's layout, if its rule runs on the probe with a gradient of zero."""
@@ -81,18 +99,36 @@ class Sites:
         (first, *others) = terms
         if isinstance(first, Product) and first.example is None and not others:
             left, right = first.left.shape[1], first.right.shape[1]
-            return Shape(n=n, left=left, right=right, pairs=n, rows=n)
+            return Shape(n=n, left=left, right=right, pairs=n, rows=n, input=first.right.data_ptr())
         if self.problem.source.many_graphs:  # they differ too much in size to be padded
             return Shape(n, size)
         if any(isinstance(term, Dense) for term in terms):
             return Shape(n, size)
         gradients = as_gradients(terms)
-        if not isinstance(gradients, Ghost) or gradients.entries_held >= len(gradients) * size:
+        if (
+            not isinstance(gradients, Ghost)
+            or gradients.entries_held * self.stretch >= len(gradients) * size
+        ):
             return Shape(n, size)
         probed = gradients.shape
-        pairs = probed.pairs // probed.n * n
-        tokens = probed.tokens // probed.n * n
-        return Shape(n, probed.left, probed.right, pairs, pairs, is_ghost=True, tokens=tokens)
+        pairs, tokens = (
+            ceil(k / probed.n * self.stretch) * n for k in (probed.pairs, probed.tokens)
+        )
+        # nn.Linear holds its input on the right.
+        inputs = first.right if isinstance(first, Product) and not others else None
+        is_on_right = (
+            inputs is not None and inputs.data_ptr() == gradients.terms[0].right.data_ptr()
+        )
+        return Shape(
+            n=n,
+            left=probed.left,
+            right=probed.right,
+            pairs=pairs,
+            rows=pairs,
+            is_ghost=True,
+            input=gradients.terms[0].right.data_ptr() if is_on_right else 0,
+            tokens=tokens,
+        )
 
     def _chunk(
         self, trace: Trace, wanted: Collection[int], weights: Tensor | None
@@ -134,31 +170,35 @@ class Sites:
         return block
 
     def build(
-        self, positions: np.ndarray, wanted: Collection[int], budget: int, room: float
+        self, wanted: Collection[int], least_size: int, budget: int, room: float
     ) -> tuple[dict[int, Held], Tensor | None]:
-        """The ``wanted`` parameters' blocks over these examples, and the examples' weights.
+        """The ``wanted`` parameters' blocks over all examples, and the examples' weights.
 
-        The blocks may take ``room`` bytes.
+        The blocks may take ``room`` bytes. A chunk may always hold ``least_size`` examples.
         """
         problem = self.problem
-        start = 0
+        n = len(self.positions)
         blocks: dict[int, Held] = {}
-        weights = []
+        weights = None
         each = sum(self.shapes[i].held for i in wanted if not self.shapes[i].is_ghost)
-        size = chunk_size(problem, self.probed, budget, each // len(positions))
-        for members in even_chunks(problem, positions, size):
+        size = max(chunk_size(problem, self.probed, budget, each // n), least_size)
+        for places in np.array_split(self.order, ceil(n / size)):
             with problem.fresh_pass():
+                members = problem.source.index(self.positions[places])
                 trace = record_chunk(problem, self.findings, members)
-                weights.append(example_weights(problem, self.findings, trace))
-                chunk = self._chunk(trace, wanted, weights[-1])
+                own = example_weights(problem, self.findings, trace)
+                chunk = self._chunk(trace, wanted, own)
             del trace
-            blocks = blocks or _room_for(chunk, len(positions))
+            here = torch.as_tensor(places, device=problem.device)
+            if own is not None:
+                weights = own.new_empty(n) if weights is None else weights
+                weights[here] = own
+            blocks = blocks or _room_for(chunk, n)
             _lengthen(blocks, chunk, room / problem.dtype.itemsize)
-            _fill(blocks, chunk, slice(start, start + len(members)))
-            start += len(members)
+            is_in_order = (np.diff(places) == 1).all()
+            _fill(blocks, chunk, slice(places[0], places[-1] + 1) if is_in_order else here)
             del chunk
-        present = [part for part in weights if part is not None]
-        return blocks, torch.cat(present) if present else None
+        return blocks, weights
 
 
 def _factors(block: Held) -> list[Tensor]:
@@ -214,16 +254,15 @@ def _lengthen(blocks: dict[int, Held], chunk: dict[int, Held], room: float) -> N
             blocks[i] = Ghost(terms, held.n_rows)
 
 
-def _fill(blocks: dict[int, Held], chunk: dict[int, Held], here: slice) -> None:
+def _fill(blocks: dict[int, Held], chunk: dict[int, Held], here: Tensor | slice) -> None:
     filled = set()
     for i, block in chunk.items():
         for whole, part in zip(_factors(blocks[i]), _factors(block), strict=True):
-            rows = whole[here]
-            if isinstance(block, Ghost):
-                rows[:, part.shape[1] :] = 0
-                rows = rows[:, : part.shape[1]]
-            if part.shape != rows.shape:
+            rows = whole[:, : part.shape[1]] if isinstance(block, Ghost) else whole
+            n = len(here) if isinstance(here, Tensor) else here.stop - here.start
+            if part.shape != (n, *rows.shape[1:]):
                 raise NotApplicable(VARIES)
             if id(whole) not in filled:
-                rows.copy_(part)
+                rows[here] = part
+                whole[here, rows.shape[1] :] = 0
                 filled.add(id(whole))
