@@ -3,6 +3,8 @@
 from contextlib import nullcontext
 from dataclasses import replace
 
+import torch
+
 from sgnstats.capture import precision
 from sgnstats.capture.check import Check
 from sgnstats.capture.errors import (
@@ -163,7 +165,8 @@ def _run(job: Job, path: Path) -> Measurement:
         draws.per_draw = {name: team.joined(rows) for name, rows in draws.per_draw.items()}
         if used is not drawn:
             turn_back(draws, job.findings, drawn.shape[1], used.shape[1], len(problem.source))
-        if not bool(draws.squares.isfinite().all(1).any() & draws.reference.isfinite().all()):
+        extremes = torch.stack(draws.reference.aminmax())  # which needs no copy of it
+        if not bool(draws.squares.isfinite().all(1).any() & extremes.isfinite().all()):
             raise diverged(problem)
     return measurement
 

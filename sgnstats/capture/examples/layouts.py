@@ -18,10 +18,11 @@ from sgnstats.capture.data.source import same
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.examples.passes import BatchPass, quiet_pass
 from sgnstats.capture.per_example.layers import MATRIX_OPERAND, RULES, Layout, linear_input
-from sgnstats.capture.per_example.nodes import Edge, Node, is_leaf, kind, shape_of, upstream
+from sgnstats.capture.per_example.nodes import Edge, Node, kind, leaf_of, shape_of, upstream
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trees import map_leaves, tensors_in
+from sgnstats.tensors.rows import pieces
 
 _FOLLOWS = 0.1  # the error under a layout, over what it would be if the rows had stayed in place
 _ALIKE = 1e-5  # examples whose norms differ by less than this share cannot be told apart
@@ -107,12 +108,18 @@ def _observed(
         run = quiet_pass(problem, batch, n)
         edges = run.output_edges
         if with_sites:
-            nodes = [node for node in upstream(run.loss.grad_fn) if not is_leaf(node)]
+            nodes = [node for node in upstream(run.loss.grad_fn) if leaf_of(node)[0] is None]
             sites = [(node, 0) for node in nodes if _has_one_result(node)]
             edges = list(dict.fromkeys([*edges, *sites]))
         edges = [edge for edge in edges if any(map(run.ways, shape_of(*edge)))]
-        deltas = run.deltas(edges)
-        return run, edges, [_fingerprints(run, *pair) for pair in zip(edges, deltas, strict=True)]
+        if not with_sites:
+            pairs = zip(edges, run.deltas(edges), strict=True)
+            return run, edges, [_fingerprints(run, *pair) for pair in pairs]
+        seen: dict[Edge, Fingerprints] = {}
+        run.visit_deltas(
+            edges, lambda edge, delta: seen.update({edge: _fingerprints(run, edge, delta)})
+        )
+        return run, edges, [seen.get(edge, {}) for edge in edges]
 
 
 def _has_one_result(node: Node) -> bool:
@@ -141,8 +148,10 @@ def _fingerprints(run: BatchPass, edge: Edge, delta: Tensor | None) -> Fingerpri
 
 
 def _row_norms(rows: Tensor) -> Tensor:
-    wide = torch.promote_types(rows.dtype, torch.float64)
-    return torch.linalg.vector_norm(rows, dim=1, dtype=wide)
+    """With uneven weights, since all rows that leave a layer norm have the same plain norm."""
+    weights = torch.linspace(0.5, 1.5, rows.shape[1], dtype=torch.float64, device=rows.device)
+    parts = pieces(len(rows), rows.shape[1], rows)
+    return torch.cat([torch.linalg.vector_norm(rows[part] * weights, dim=1) for part in parts])
 
 
 def _verified(

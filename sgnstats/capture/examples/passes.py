@@ -1,9 +1,9 @@
 """A forward pass whose graph is kept, so that the gradient can be read at its activations."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.per_example.layers import Layout, Rows
-from sgnstats.capture.per_example.nodes import Edge, upstream
+from sgnstats.capture.per_example.nodes import Edge, Node, upstream
 from sgnstats.capture.problem import Problem, WeighsMicroBatches
 from sgnstats.capture.trace.quiet import without_noise
 from sgnstats.capture.trees import tensors_in
@@ -67,12 +67,35 @@ class BatchPass:
             retain_graph=True,
             allow_unused=True,
         )
-        factor = scale / loss_scale
-        dtype = self.problem.dtype
-        return [
-            None if delta is None else delta.to(torch.promote_types(delta.dtype, dtype)) * factor
-            for delta in gradients
-        ]
+        deltas: list[Tensor | None] = list(gradients)
+        del gradients  # so that each is freed as soon as it is scaled
+        for k, delta in enumerate(deltas):
+            if delta is not None:
+                dtype = torch.promote_types(delta.dtype, self.problem.dtype)
+                deltas[k] = delta.to(dtype) * (scale / loss_scale)
+        return deltas
+
+    def visit_deltas(self, edges: Sequence[Edge], visit: Callable[[Edge, Tensor], None]) -> None:
+        """Show ``visit`` the gradient at each edge as it passes, so that none need be kept."""
+
+        def hook(edge: Edge, gradients: tuple[Tensor | None, ...]) -> None:
+            if (delta := gradients[edge[1]]) is not None:
+                visit(edge, delta.to(torch.promote_types(delta.dtype, self.problem.dtype)))
+
+        # The backward pass need only reach the first of them, and then computes no weight's gradient.
+        listed = {node for node, _ in edges}
+        later: set[Node] = set()
+        for node in upstream(self.loss.grad_fn):
+            if any(source in listed or source in later for source, _ in node.next_functions):
+                later.add(node)
+        first = [edge for edge in edges if edge[0] not in later]
+        with ExitStack() as hooks:
+            for edge in edges:
+                if edge[0] in later:
+                    hooks.callback(edge[0].register_prehook(partial(hook, edge)).remove)
+            for edge, delta in zip(first, self.deltas(first), strict=True):
+                if delta is not None:
+                    visit(edge, delta)
 
     def gradient_size(self) -> float:
         """The norm of the gradient that passes through the output, so without a penalty."""

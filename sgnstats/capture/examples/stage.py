@@ -86,7 +86,7 @@ class _Stage:
         if self.is_separable:
             for path in direct_paths(job, [(len(job.sample.order), 2)]):
                 yield partial(self._from_rows, partial(own_gradients, job, path, job.sample.order))
-        else:
+        elif not job.request.is_lean:
             yield partial(self._from_batches, terms.one_by_one)
 
     def _tally(self, sample: ExampleSample) -> Tally:
@@ -229,8 +229,10 @@ class _Stage:
     def _experiment(self, *, with_sites: bool) -> Experiment:
         """On a few examples, or on a real micro-batch if the model runs on no other."""
         problem = self.problem
+        is_lean = self.job.request.is_lean  # its passes may take little more than a real one
+        few = min(max(self._micro_batch_size, 3), N_PROBED) if is_lean else N_PROBED
         with suppress(Exception):
-            return shuffled_twice(problem, self._some_positions(N_PROBED), with_sites=with_sites)
+            return shuffled_twice(problem, self._some_positions(few), with_sites=with_sites)
         problem.isolation.learn()
         real = self._some_positions(self._micro_batch_size)
         return shuffled_twice(problem, real, with_sites=with_sites)
@@ -261,7 +263,9 @@ class _Stage:
         problem = self.problem
         if problem.adds_micro_batches or is_stock_criterion(problem.loss_fn):
             return problem.adds_micro_batches
-        few = self._some_positions(max(self._micro_batch_size // 2, 3))
+        few = self._some_positions(
+            max(self._micro_batch_size // 2, 1 if self.job.request.is_lean else 3)
+        )
         sizes = []
         try:
             for positions in (few, np.tile(few, 2)):

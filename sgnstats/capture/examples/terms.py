@@ -33,6 +33,7 @@ from sgnstats.capture.per_example.uses import Signature, Use, find_uses
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trace.graph import survey
+from sgnstats.tensors.rows import squared_norms
 
 NOT_A_SUM = "the examples' terms do not add up to the gradient of their batch"
 _CHUNK_ENTRIES = 1 << 23
@@ -91,8 +92,8 @@ class Splitter:
         if not run.loss.requires_grad:  # a constant that the loss returns for an empty batch
             yield Chunk(len(wanted), {})
             return
+        total = _Total(self.problem, run, scale) if is_checked else None
         terms_of = self._prepared(run, scale)
-        total = _Total(self.problem) if is_checked else None
         entries = min(self.budget / (8 * self.problem.dtype.itemsize), _CHUNK_ENTRIES)
         size = max(1, int(entries / max(self.entries_each, 1)))
         others = np.setdiff1d(np.arange(run.n), wanted) if is_checked else wanted[:0]
@@ -104,7 +105,7 @@ class Splitter:
                 if slots is wanted:
                     yield chunk
         if total is not None:
-            total.require_gradient_of(run, scale)
+            total.require_nothing_left()
 
     def uses(self, run: BatchPass) -> list[Use]:
         """Where parameters meet this batch, given the sites that the experiment found."""
@@ -243,27 +244,27 @@ def add_use(collector: Collector, use: Use, site: Site, delta: Tensor, rows: Row
 
 
 class _Total:
-    """The sum of a batch's terms, and how large they are."""
+    """What is left of a batch's gradient when its terms are taken away, and how large they are."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, run: BatchPass, scale: float) -> None:
         self.problem = problem
-        self.sum = problem.empty(problem.parameters.size).zero_()
+        self.rest: list[Tensor] = []
+        problem.gradient_of(lambda: [run.loss], self.rest, retain=True)
+        for i, part in enumerate(self.rest):
+            self.rest[i] = part.to(problem.dtype) * scale
         self.sizes = np.zeros(len(problem.parameters.layers))  # Σ |term| within each layer
 
     def add(self, chunk: Chunk) -> None:
         problem = self.problem
         for i in chunk.gradients:
-            self.sum[problem.parameters.spans[i]] += chunk.total(i)
+            self.rest[i] -= chunk.total(i)
         squares, _ = chunk.products(problem, 1, problem.empty(0, 0), problem.dtype)
         self.sizes += squares.flatten(1).clamp(min=0).sqrt().sum(1).cpu().numpy()
 
-    def require_gradient_of(self, run: BatchPass, scale: float) -> None:
+    def require_nothing_left(self) -> None:
         problem = self.problem
-        parts: list[Tensor] = []
-        problem.gradient_of(lambda: [run.loss], parts)
-        for part, span in zip(parts, problem.parameters.spans, strict=True):
-            self.sum[span].sub_(part, alpha=scale)
-        errors = problem.parameters.layer_squares(self.sum[None])[0].sqrt().cpu().numpy()
+        squares = torch.stack([squared_norms(part[None]) for part in self.rest], 1)
+        errors = problem.parameters.by_layer(squares)[0].sqrt().cpu().numpy()
         tolerance = _HALF_TOLERANCE if problem.is_half else _TOLERANCE
         # A layer whose gradient is zero by symmetry holds only the others' rounding.
         allowed = tolerance * (self.sizes + self.sizes.max() / 100)

@@ -29,7 +29,7 @@ from sgnstats.tensors.rows import squared_norms, squared_norms_of_parts
 PartStream = Callable[[np.ndarray, int], Iterator[tuple[list[Tensor], Tensor]]]
 
 _REPEATED = 0.03  # the share of the draws that are computed again
-_SKETCH_BYTES = 1 << 28  # for all draws
+_SKETCH_BYTES = 1.6e8  # for all draws
 _MOST_BUCKETS = 1 << 20
 _MOST_LARGEST = 8  # draws that may in turn prove to be the largest
 _SAME = 1e-3  # of the noise, by which a repeated draw's sketch may differ
@@ -48,27 +48,31 @@ class _OnePass:
         self.spans = problem.parameters.spans
         self.mean = problem.empty(problem.parameters.size).zero_()
         n_all = len(job.batches[0])  # so that all ranks make the same sketch
-        room = min(_SKETCH_BYTES, job.request.budget // 8) // (n_all * problem.dtype.itemsize)
+        room = min(int(_SKETCH_BYTES), job.request.budget // 8) // (n_all * problem.dtype.itemsize)
         sizes = [span.stop - span.start for span in self.spans]
         self.sketch = Sketch(sizes, min(room, _MOST_BUCKETS), job.request.seed, self.mean)
-        self.scratch = problem.empty(self.sketch.block)
+        self.scratch = problem.empty(2, self.sketch.block)
 
     def _centred(self, parts: list[Tensor], buckets: Tensor, rate: Tensor | None) -> Tensor:
         """|g - mean|² by parameter. Sketches it, and moves the mean ``rate`` of the way to g."""
         squares = []
+        block = self.sketch.block
+        # Elsewhere, reading the rate would wait for the device.
+        is_finite = rate is not None and rate.is_cpu and bool(rate > 0)
         for part, span, own in zip(parts, self.spans, self.sketch.spans, strict=True):
-            mean = self.mean[span]
-            norms = []
-            for number, start in enumerate(range(0, len(part), self.sketch.block)):
-                here = slice(start, min(start + self.sketch.block, len(part)))
-                centred = torch.sub(part[here], mean[here], out=self.scratch[: here.stop - start])
-                norms.append(centred @ centred)
-                self.sketch.add(buckets[own], centred.nan_to_num_(0, 0, 0), number)
+            total = self.scratch[0, : min(len(part), block)]
+            terms = []
+            blocks = zip(part.split(block), self.mean[span].split(block), strict=True)
+            for number, (entries, mean) in enumerate(blocks):
+                centred = torch.sub(entries, mean, out=self.scratch[1, : len(mean)])
+                terms.append(centred @ centred)
+                self.sketch.add(
+                    total, centred if is_finite else centred.nan_to_num_(0, 0, 0), number
+                )
                 if rate is not None:
-                    mean[here].addcmul_(centred, rate)
-            squares.append(
-                torch.stack(norms).double().sum() if norms else mean.new_zeros(()).double()
-            )
+                    mean.addcmul_(centred, rate)
+            self.sketch.fold(total, buckets[own])
+            squares.append(torch.stack(terms).double().sum())
         return torch.stack(squares)
 
     def _features(self, parts: list[Tensor]) -> Tensor:
@@ -106,7 +110,9 @@ class _OnePass:
             losses[draw] = loss
             if job.request.n_features:
                 features[draw] = self._features(parts)
-            parts.clear()  # before the next backward pass makes its own
+            # Memory that is freed before the next pass goes back to the system, and is slow to get.
+            if job.request.is_lean:
+                parts.clear()
         later = self._share_mean(count)
         self._finish(sketches, squares, rates, later)
         is_finite = rates > 0
@@ -127,8 +133,11 @@ class _OnePass:
     def _sketch_of_mean(self) -> Tensor:
         buckets = self.mean.new_zeros(self.sketch.size)
         for span, own in zip(self.spans, self.sketch.spans, strict=True):
-            for number, block in enumerate(self.mean[span].split(self.sketch.block)):
-                self.sketch.add(buckets[own], block, number)
+            blocks = self.mean[span].split(self.sketch.block)
+            total = self.scratch[0, : len(blocks[0])]
+            for number, block in enumerate(blocks):
+                self.sketch.add(total, block, number)
+            self.sketch.fold(total, buckets[own])
         return buckets
 
     def _share_mean(self, count: Tensor) -> Tensor:

@@ -31,18 +31,23 @@ class Sketch:
         signs = 2 * torch.randint(2, shape, generator=generator, device="cpu") - 1
         self._signs = signs[: self.block].to(like)
         self._block_signs = signs[self.block :].tolist()
-        self._scratch = like.new_empty(self.block)
 
-    def add(self, buckets: Tensor, entries: Tensor, number: int) -> None:
-        """Add a parameter's block of this number to the parameter's ``buckets``."""
-        if number == 0 and len(entries) == len(buckets):
-            buckets += entries
+    def add(self, total: Tensor, block: Tensor, number: int) -> None:
+        """Add a parameter's block of this number to ``total``, which is as long as its first."""
+        if number == 0:
+            total.copy_(block)
+        else:
+            total[: len(block)].add_(block, alpha=self._block_signs[number])
+
+    def fold(self, total: Tensor, buckets: Tensor) -> None:
+        """Write the parameter's ``buckets``. This uses ``total`` up."""
+        if len(total) == len(buckets):
+            buckets.copy_(total)
             return
-        n_rows = -(-len(entries) // self.n_buckets)
-        table = self._scratch[: n_rows * self.n_buckets]
-        torch.mul(entries, self._signs[: len(entries)], out=table[: len(entries)])
-        table[len(entries) :] = 0
-        buckets.add_(table.view(n_rows, -1).sum(0), alpha=self._block_signs[number])
+        total *= self._signs[: len(total)]
+        n_whole = len(total) // len(buckets) * len(buckets)
+        torch.sum(total[:n_whole].view(-1, len(buckets)), 0, out=buckets)
+        buckets[: len(total) - n_whole] += total[n_whole:]
 
 
 def _level(sizes: list[int], total: int) -> int:

@@ -194,7 +194,9 @@ class Product:
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """Σᵢ weights[i] gᵢ, in the weights' float64."""
         pair_weights = weights if self.example is None else weights[self.example]
-        if self.row is not None and 2 * len(self.right) < len(self.left):  # add up each row's δ first
+        if self.row is not None and 2 * len(self.right) < len(
+            self.left
+        ):  # add up each row's δ first
             weighted = self.left * pair_weights[:, None]
             by_row = weights.new_zeros(len(self.right), self.left.shape[1])
             by_row = by_row.index_add_(0, self.row, weighted).to(self.left.dtype)

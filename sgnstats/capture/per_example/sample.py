@@ -12,6 +12,8 @@ _MOST_FOR_ALL = 12_000  # with the reference "full", up to so many examples are 
 _MOST = 10_000
 _FEWEST = 200
 _DRAWN_PER_MEASURED = 7  # examples in the draws for each that is measured on its own
+_DRAWN_PER_DEAR = 16  # the same for a large model, whose terms cost 2.5 training steps a batch
+_LARGE_MODEL = 1e6  # parameters
 _CHEAP_ENTRIES = 2e9  # examples times parameters that are affordable however few the draws
 _CHEAP_BATCHES = 128  # and the same for passes over real batches
 _DRAWS_PER_BACKWARD_PASS = 4  # where each example of a real batch needs its own
@@ -81,7 +83,10 @@ def _default_count(request: Request, reference: str) -> int:
     cheap = _CHEAP_ENTRIES / problem.parameters.size
     if reference != "full":
         cheap = min(cheap, _CHEAP_BATCHES * size)
-    beside_draws = len(request.batches[0]) * size / _DRAWN_PER_MEASURED
+    is_dear = reference != "full" and problem.parameters.size > _LARGE_MODEL
+    beside_draws = (
+        len(request.batches[0]) * size / (_DRAWN_PER_DEAR if is_dear else _DRAWN_PER_MEASURED)
+    )
     return int(min(_MOST, max(beside_draws, cheap, _FEWEST)))
 
 
