@@ -128,7 +128,11 @@ def make_request(
     problem: Problem, options: Options, team: Team, seed: int, *, may_widen: bool
 ) -> Request:
     """Check the options against the model and the data, and draw the batches."""
-    given = None if options.batches is None else given_batches(options.batches, problem.source.ids)
+    given = (
+        None
+        if options.batches is None
+        else given_batches(options.batches, np.asarray(problem.source.ids))
+    )
     sizes = _batch_sizes(problem, options, given)
     n_draws = options.n_draws if given is None else len(given)
     coordinates = choose_coordinates(options.coordinates, problem.parameters.size, seed)

@@ -125,17 +125,20 @@ def to_dataset(request: Request, outcome: Outcome) -> xr.Dataset:
     if request.options.has_size_dimension:
         by_size = {name: np.stack([part[name] for part in parts]) for name in parts[0]}
     else:
-        ids = np.append(problem.source.ids, EMPTY_SLOT).astype(np.int32)  # index -1 is the padding
-        arrays = {**parts[0], "batch": ids[request.batches[0]], **arrays}
+        drawn = request.batches[0]
+        ids = np.where(drawn == EMPTY_SLOT, EMPTY_SLOT, problem.source.ids[drawn]).astype(np.int32)
+        arrays = {**parts[0], "batch": ids, **arrays}
     examples = outcome.examples
     if examples.depends_on_size and request.options.has_size_dimension:
         by_size |= _stacked(examples.by_size)
     elif examples.by_size:
         arrays |= examples.by_size[0]
+    n_shares = len(arrays.get("example_share", ()))  # the Gram path has them for all
+    measured = examples.positions if examples.by_size else np.arange(n_shares)
     labels: dict[str, Any] = {
         "layer": problem.parameters.layers,
         "index": request.coordinates,
-        "example": problem.source.ids[examples.positions if examples.by_size else ...],
+        "example": problem.source.ids[measured],
         "held_out": problem.source.ids[examples.held_out],
         "batch_size": sizes,
     }

@@ -30,10 +30,13 @@ def test_gradients_too_small_or_too_confident_for_float32(method):
 def test_bfloat16_autocast_measures_the_real_gradients():
     model, (x, y) = zoo.mlp().to(DEVICE), (t.to(DEVICE) for t in zoo.table())
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        noise = capture(model, (x, y), n_draws=20, reference="draws")
+        noise = capture(model, (x, y), n_draws=20, reference="draws", method="loop")
         losses = [CE(model(x[i]), y[i]) for i in noise["batch"].values]
-        with pytest.raises(ValueError, match="half-precision"):
-            capture(model, (x, y), method="gram")
+        shared = capture(model, (x, y), n_draws=20, reference="draws", method="gram")
+    assert "bfloat16" in shared.attrs["method_reason"]
+    np.testing.assert_allclose(shared["norm"], noise["norm"], rtol=1e-2)
+    with torch.autocast(DEVICE.type, torch.float16), pytest.raises(ValueError, match="half-prec"):
+        capture(model, (x, y), method="gram")
     rows = [
         torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for loss in losses
     ]

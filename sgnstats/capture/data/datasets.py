@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import data as torch_data
 
-from sgnstats.capture.data.source import HOST, Source, example_tensors, same
+from sgnstats.capture.data.source import HOST, Numbers, Source, example_tensors, same
 from sgnstats.capture.errors import NotSeparable
 from sgnstats.capture.trees import map_leaves
 
@@ -66,7 +66,7 @@ class DatasetSource(Source):
         super().__init__(device, dtype)
         self.dataset = dataset
         self.collate = collate
-        self.ids = np.arange(len(dataset))
+        self.ids = Numbers(len(dataset))
         self._keys: list[Any] | None = None
 
     def read_by(self, keys: list[Any]) -> None:

@@ -102,16 +102,24 @@ def _closed_form(sampler: Any, n_examples: int, batch_size: int) -> Law | None:
         part = None if len(ids) == n_examples else ids
         return Law(batch_size=batch_size, replace=replace, ids=part)
 
+    def first(n: int, replace: bool = False) -> Law | None:
+        is_all = n == n_examples > 0
+        return (
+            Law(batch_size=batch_size, replace=replace)
+            if is_all
+            else uniform(np.arange(n), replace)
+        )
+
     is_seedable = type(sampler).__name__ == "SeedableRandomSampler"  # accelerate's RandomSampler
     if _iterates_as(sampler, torch_data.RandomSampler) or is_seedable:
         n = len(sampler.data_source)
         spans_epochs = sampler.num_samples > n and not sampler.replacement
-        return None if spans_epochs else uniform(np.arange(n), sampler.replacement)
+        return None if spans_epochs else first(n, sampler.replacement)
     if _iterates_as(sampler, torch_data.SequentialSampler):
         # A loader that does not shuffle has no law, so it only names the examples and the size.
-        return uniform(np.arange(len(sampler.data_source)))
+        return first(len(sampler.data_source))
     if _iterates_as(sampler, torch_data.DistributedSampler):
-        return uniform(np.arange(len(sampler.dataset)))
+        return first(len(sampler.dataset))
     if _iterates_as(sampler, torch_data.SubsetRandomSampler):
         ids = np.sort(np.array([key for key in sampler.indices]))  # noqa: C416 (any sequence)
         return uniform(ids) if ids.dtype.kind in "iu" and ids.ndim == 1 else None

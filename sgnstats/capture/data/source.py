@@ -13,12 +13,31 @@ from sgnstats.capture.trees import leaves
 from sgnstats.tensors.devices import sent
 
 HOST = torch.device("cpu")
+_MOST_EXAMPLES = 2**31 - 1
+
+
+class Numbers:
+    """The ids 0 to n - 1, which take no memory until they are asked for as an array."""
+
+    def __init__(self, n: int) -> None:
+        if n > _MOST_EXAMPLES:
+            raise ValueError(f"The data has {n:,} examples, past the limit of {_MOST_EXAMPLES:,}.")
+        self._n = n
+
+    def __len__(self) -> int:
+        return self._n
+
+    def __getitem__(self, positions: np.ndarray) -> np.ndarray:
+        return np.asarray(positions)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.arange(self._n, dtype=dtype)
 
 
 class Source(ABC):
     """A finite set of examples, numbered by position."""
 
-    ids: np.ndarray  # the user's number for each position, ascending
+    ids: np.ndarray | Numbers  # the user's number for each position, ascending
     index_device = HOST  # where `fetch` wants its positions
     fetch_seconds = 0.0  # rough cost of fetching one example, for the choice of path
     stackable = False  # whether `fetch` can run under vmap

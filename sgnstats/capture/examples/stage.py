@@ -15,7 +15,7 @@ from sgnstats.capture.errors import NotApplicable, one_line
 from sgnstats.capture.examples import terms
 from sgnstats.capture.examples.chunk import Chunk
 from sgnstats.capture.examples.layouts import Experiment, shuffled_twice
-from sgnstats.capture.examples.passes import micro_passes, quiet_pass
+from sgnstats.capture.examples.passes import forward_pass, micro_passes, quiet_pass
 from sgnstats.capture.examples.summary import Summary, from_gram
 from sgnstats.capture.examples.tally import Tally
 from sgnstats.capture.examples.terms import Splitter
@@ -282,11 +282,17 @@ class _Stage:
     def _split(
         self, splitter: Splitter, sample: ExampleSample, batches: list[np.ndarray], is_summed: bool
     ) -> Summary:
-        """Each example counts where it first comes. The first batch is always checked."""
+        """Each example counts where it first comes. One batch is always checked."""
         problem = self.problem
         tally = self._tally(sample)
         awaited = set(sample.order.tolist())
-        is_checked = True
+        is_checked = not self.job.request.is_lean
+        if not is_checked:  # the check holds a gradient more, so it takes half a batch
+            few = problem.source.index(self._some_positions(max(self._micro_batch_size // 2, 2)))
+            with problem.fresh_pass():
+                run = forward_pass(problem, problem.fetch(few), len(few))
+                list(splitter.chunks(run, np.arange(0), 1, is_checked=True))
+            del run
         for number, batch in enumerate(batches):
             if awaited.isdisjoint(batch.tolist()):
                 continue

@@ -77,7 +77,7 @@ def measure(
         parts = parts or _by_parameter(job, stream)
         return Measurement([one_pass(job, batches[job.share], parts) for batches in job.batches])
     request = job.request
-    full = _full_gradient(job, passes) if job.reference == "full" else None
+    full = full_gradient(job, passes) if job.reference == "full" else None
     results = []
     for all_batches in job.batches:
         batches = all_batches[job.share]
@@ -136,7 +136,7 @@ def _recorded_gradient(job: Job, chunk: Tensor, out: Tensor) -> None:
         problem.gradient_of(lambda: [record_chunk(problem, job.findings, chunk).loss], out)
 
 
-def _full_gradient(job: Job, passes: Passes) -> FullGradient:
+def full_gradient(job: Job, passes: Passes) -> FullGradient:
     """G = Σ m_c g_c / N, from the mean gradients g_c of C chunks of m_c examples each.
 
     Σ m_c |g_c - G|² / (C - 1) estimates tr Σ, as in an analysis of variance.

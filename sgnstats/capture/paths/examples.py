@@ -24,6 +24,9 @@ from sgnstats.capture.probe import chunk_size, even_chunks, record_chunk
 from sgnstats.capture.trace.graph import survey
 from sgnstats.tensors.rows import large_empty
 
+_ALWAYS_ALL = 12_000  # examples, which are all measured on their own anyway
+_FEW_DRAWN = 3  # examples in the data for each that is drawn, above which only those are kept
+
 
 class Wave(NamedTuple):
     """The gradients of some whole layers, by position among the parameters."""
@@ -59,11 +62,16 @@ class Examples(Protocol):
 
 
 def needed_positions(job: Job) -> np.ndarray:
-    """All examples, or only the drawn ones where no others count."""
+    """All examples, or only the drawn ones where no others count or those are few."""
     source = job.problem.source
-    if job.reference == "full" or source.one_graph:
+    n_drawn = sum(batches.size for batches in job.batches)
+    are_few = max(_FEW_DRAWN * n_drawn, _ALWAYS_ALL) < len(source)
+    are_few &= job.request.options.method != "gram"
+    if source.one_graph or (job.reference == "full" and not are_few):
         return np.arange(len(source))
-    return np.unique(np.concatenate([np.unique(batches) for batches in job.batches]))
+    drawn = [np.unique(batches) for batches in job.batches]
+    measured = [job.sample.order] if job.reference == "full" else []
+    return np.unique(np.concatenate([*drawn, *measured]))
 
 
 def _require_visible(job: Job) -> None:
@@ -100,7 +108,7 @@ class FromLayers:
         }
         held = held_entries(list(self.shapes.values()))
         # The loop's own pass for the full gradient offsets most of this one.
-        passes = 0.4 if job.reference == "full" else 1.4
+        passes = 0.4 if job.reference == "full" and n == len(job.problem.source) else 1.4
         self.seconds = passes * job.pass_seconds(n) + held * job.costs.lookup
         self.how = "one backward pass"
         if refusals:

@@ -74,9 +74,12 @@ class Factored(SharedPath):
             for sample, part in zip(samples, draws, strict=True):
                 is_known = part is not draws[0] and sample.weights is samples[0].weights
                 for i, block in blocks.items():
-                    first = draws[0].reference[spans[i]]
-                    mean = first if is_known else block.weighted_sum(sample.weights)
-                    part.reference[spans[i]] = mean
+                    if self._lacks_examples:
+                        part.reference[spans[i]] = self._full_mean[spans[i]]
+                    elif is_known:
+                        part.reference[spans[i]] = draws[0].reference[spans[i]]
+                    else:
+                        part.reference[spans[i]] = block.weighted_sum(sample.weights)
                 means = [part.reference[spans[i]] for i in blocks]
                 part.squares[:, layer] = factored_kernels.layer_squares(
                     list(blocks.values()), means, sample.batches, sample.shares

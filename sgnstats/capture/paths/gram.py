@@ -15,6 +15,9 @@ from sgnstats.tensors.rows import WORKSPACE
 class Gram(SharedPath):
     name = "gram"
 
+    def obstacle(self) -> str:
+        return "few of the examples are drawn" if self._lacks_examples else super().obstacle()
+
     def _working_bytes(self) -> float:
         n = len(self.examples.positions)
         factored = [shape for shape in self.examples.shapes.values() if shape.is_factored]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sgnstats.capture.costs import Shape, held_entries
 from sgnstats.capture.errors import NotApplicable, gigabytes
-from sgnstats.capture.paths import gram_kernels
+from sgnstats.capture.paths import direct, gram_kernels
 from sgnstats.capture.paths.examples import Examples, OneByOne
 from sgnstats.capture.paths.job import Job
 from sgnstats.capture.per_example.ghost import Held
@@ -60,6 +60,16 @@ class SharedPath(ABC):
         n_waves = len(self._waves)
         passes = f", in {n_waves} passes over the data to fit memory_budget" * (n_waves > 1)
         return f"per-example gradients from {self.examples.how}{passes}"
+
+    @property
+    def _lacks_examples(self) -> bool:
+        """Whether the full-data gradient takes a pass of its own."""
+        n_examples = len(self.job.problem.source)
+        return self.job.reference == "full" and len(self.examples.positions) < n_examples
+
+    @cached_property
+    def _full_mean(self) -> Tensor:
+        return direct.full_gradient(self.job, self.job.problem).mean
 
     @cached_property
     def _room(self) -> float:
@@ -130,6 +140,8 @@ class SharedPath(ABC):
             products = self._fill_squares(self._by_layer(blocks), samples, draws, products)
             self._add_features(blocks, samples, [part.features for part in draws])
         for sample, part in zip(samples, draws, strict=True):
+            if self._lacks_examples and job.request.n_features:
+                part.features -= job.request.features(part.reference.to(job.problem.dtype)[None])
             scale = job.findings.scale(sample.batches.shape[1])
             part.squares.mul_(scale**2)
             part.features.mul_(scale)
@@ -246,7 +258,7 @@ class SharedPath(ABC):
 
         def add(columns: Tensor | slice, by_example: Tensor) -> None:
             for out, sample in zip(features, samples, strict=True):
-                centred = by_example - sample.weights @ by_example
+                centred = by_example - (0 if self._lacks_examples else sample.weights @ by_example)
                 out[:, columns] += batch_means(centred, sample.batches, sample.shares)
 
         if n_projections:

@@ -19,6 +19,7 @@ from sgnstats.capture.per_example.nodes import (
     saved_axis,
     shape_of,
 )
+from sgnstats.capture.trace import internals
 from sgnstats.capture.trace.internals import saved
 
 # Their operand 0 is the tensor that is added to, and operand 1 holds the messages.
@@ -35,13 +36,16 @@ class Aggregation:
     weights: Tensor | None = None  # None if all are 1
 
 
-def aggregation_at(node: Node) -> Aggregation | None:
+def aggregation_at(node: Node, device: torch.device) -> Aggregation | None:
     """The links along which ``node`` moves rows, or None if it does something else."""
     if kind(node) in SCATTERS:
         return _scatter(node)
     if kind(node) in ("Mm", "Addmm", "SparseAddmm"):
         return _adjacency(node)
     source = _gathered_rows(node)
+    if kind(node) == "Slice" and _is_along_rows(node):
+        rows = slice(*(_bound(saved(node, name)) for name in ("start", "end", "step")))
+        source = torch.arange(operand_shape(node, 0)[0], device=device)[rows]
     if source is None:
         return None
     target = torch.arange(len(source), device=source.device)
@@ -50,6 +54,10 @@ def aggregation_at(node: Node) -> Aggregation | None:
 
 def _is_along_rows(node: Node) -> bool:
     return saved_axis(node, len(shape_of(node))) == 0
+
+
+def _bound(value: int | None) -> int | None:
+    return None if value is None else internals.signed(value)
 
 
 def _gathered_rows(node: Node) -> Tensor | None:

@@ -54,9 +54,9 @@ class Links:
         """Nodes of the last pass that are not in this one belong to it alone, and are let go."""
         self._sorted = {node: self._sorted[node] for node in nodes if node in self._sorted}
 
-    def at(self, node: Node) -> tuple[Aggregation | None, Runs | None]:
+    def at(self, node: Node, device: torch.device) -> tuple[Aggregation | None, Runs | None]:
         if node not in self._sorted:
-            aggregation = aggregation_at(node)
+            aggregation = aggregation_at(node, device)
             runs = None if aggregation is None else Runs(aggregation.target, shape_of(node)[0])
             self._sorted[node] = aggregation, runs
         return self._sorted[node]
@@ -196,7 +196,7 @@ class _SparseBackward:
             if self.collector.reached(node):
                 raise NotApplicable("a parameter has a row for each node")
             return
-        aggregation, runs = self.links.at(node)
+        aggregation, runs = self.links.at(node, pairs.row.device)
         if aggregation is None or runs is None:
             self._visit_row_wise(node, pairs)
             return
