@@ -1,6 +1,5 @@
 """The random directions and coordinates along which noise is reported."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from functools import cache
 from math import isqrt
@@ -9,10 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sgnstats._checks import count
 
 _MOST_STORED = 1 << 26  # entries of all directions together
+_N_SIGNS = 1 << 20  # they repeat from one block of a table's rows to the next
 _LONGEST_UNFOLDED = 4096
 
 
@@ -50,8 +51,10 @@ class Directions:
     """Random unit vectors over parameters that are laid end to end.
 
     Up to a size they are uniform on the sphere, and are stored. Beyond it, each parameter's part is
-    folded into a nearly square table, and a direction there is z₁z₂ᵀ for standard normal z₁ and z₂.
-    Such directions also have E[vvᵀ] = I / P, and take the root of the memory.
+    folded into a nearly square table, and a direction there is z₁z₂ᵀ for standard normal z₁ and z₂,
+    times random signs that all directions share. Such directions also have E[vvᵀ] = I / P, and take
+    the root of the memory. The signs give any gradient's table a high rank, so that its projections
+    are as nearly Gaussian as those along uniform directions.
     """
 
     def __init__(self, number: int, spans: Sequence[slice], seed: int, like: Tensor) -> None:
@@ -63,6 +66,8 @@ class Directions:
             self._stored = unit_vectors(number, spans[-1].stop, seed, like)
             return
         generator = torch.Generator().manual_seed(seed)
+        bits = torch.randint(2, (_N_SIGNS,), generator=generator, dtype=torch.int8, device="cpu")
+        self._signs = (2 * bits - 1).to(like)
         squares = torch.zeros(number, dtype=torch.float64, device="cpu")
         for span in spans:
             size = span.stop - span.start
@@ -85,7 +90,7 @@ class Directions:
         """How many numbers so many directions hold."""
         if number * spans[-1].stop <= _MOST_STORED:
             return number * spans[-1].stop
-        return number * sum(sum(_folded(span.stop - span.start)) for span in spans)
+        return _N_SIGNS + number * sum(sum(_folded(span.stop - span.start)) for span in spans)
 
     def along(self, rows: Tensor) -> Tensor:
         """Flat rows along each direction, as (row, direction)."""
@@ -98,10 +103,12 @@ class Directions:
         if self._stored is not None:
             return rows @ self._stored[:, span].T
         left, right = self._factors[span.start]
-        height, width = _folded(rows.shape[1])
-        whole, last = rows.split([(height - 1) * width, rows.shape[1] - (height - 1) * width], 1)
-        by_row = whole.unflatten(1, (height - 1, width)) @ right.T
-        return (by_row * left[:, :-1].T).sum(1) + last @ right[:, : last.shape[1]].T * left[:, -1]
+        width = right.shape[1]
+        by_row = []
+        for block in rows.split(_block_length(width), dim=1):
+            signed = pad(block * self._signs[: block.shape[1]], (0, -block.shape[1] % width))
+            by_row.append(signed.unflatten(1, (-1, width)) @ right.T)
+        return (torch.cat(by_row, dim=1) * left.T).sum(1)
 
     def of_span(self, span: slice) -> Iterator[tuple[slice, Tensor]]:
         """One parameter's part of some directions at a time: which they are, and their entries."""
@@ -113,18 +120,20 @@ class Directions:
         step = max(_MOST_STORED // 4 // size, 1)
         for start in range(0, self.number, step):
             here = slice(start, start + step)
-            yield here, (left[here, :, None] * right[here, None, :]).flatten(1)[:, :size]
+            entries = (left[here, :, None] * right[here, None, :]).flatten(1)[:, :size]
+            for block in entries.split(_block_length(right.shape[1]), dim=1):
+                block *= self._signs[: block.shape[1]]
+            yield here, entries
 
 
-def next_prime(least: int) -> int:
-    candidates = itertools.count(max(least, 2))
-    return next(n for n in candidates if all(n % k for k in range(2, isqrt(n) + 1)))
+def _block_length(width: int) -> int:
+    return _N_SIGNS // width * width
 
 
 @cache
 def _folded(size: int) -> tuple[int, int]:
-    """Rows and columns. A prime width shares no period with a layer, so the table has high rank."""
+    """Rows and columns."""
     if size <= _LONGEST_UNFOLDED:
         return 1, size
-    width = next_prime(isqrt(size))
+    width = isqrt(size)
     return -(-size // width), width

@@ -7,7 +7,7 @@ from torch import Tensor
 from sgnstats.capture.costs import Shape
 from sgnstats.capture.paths import gram_kernels
 from sgnstats.capture.paths.shared import Sample, SharedPath
-from sgnstats.capture.per_example.ghost import Held
+from sgnstats.capture.per_example.ghost import TILES, Held
 from sgnstats.capture.request import Draws, InnerProducts
 from sgnstats.tensors.rows import WORKSPACE
 
@@ -26,7 +26,9 @@ class Gram(SharedPath):
     def _workspace_entries(self, shape: Shape) -> int:
         if shape.is_ghost:  # a tile, and the right factors of one that is redone in float64
             return (
-                min(shape.n * shape.size, 4 * WORKSPACE) + shape.size + shape.tokens * shape.right
+                min(shape.n * shape.size, TILES * WORKSPACE)
+                + shape.size
+                + shape.tokens * shape.right
             )
         costs = self.job.costs
         from_factors = costs.gram_from_factors(shape) <= costs.gram_written_out(shape)

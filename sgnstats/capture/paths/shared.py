@@ -21,6 +21,7 @@ from sgnstats.tensors.rows import batch_means, pieces
 
 SET_UP = 4e-3  # seconds that sharing work costs at the least
 _FOR_CHUNKS = 0.2  # the share of the budget for the passes that make the blocks
+_FOR_SMALL_CHUNKS = 6e7  # bytes that those take however few examples they hold
 T = TypeVar("T")
 
 
@@ -77,7 +78,8 @@ class SharedPath(ABC):
         job = self.job
         n = len(self.examples.positions)
         needed = self._working_bytes() + 16 * n * job.request.options.n_projections
-        return job.request.budget * (1 - _FOR_CHUNKS) - needed
+        budget = job.request.budget
+        return budget - max(_FOR_CHUNKS * budget, min(budget / 3, _FOR_SMALL_CHUNKS)) - needed
 
     def _bytes_of(self, wanted: list[int]) -> float:
         shapes = [self.examples.shapes[i] for i in wanted]

@@ -5,12 +5,12 @@ are added up in s buckets. Then E[Sx · Sy] = x · y, with a standard deviation 
 A parameter with at most s entries is kept as it is.
 """
 
-from itertools import accumulate
+from itertools import accumulate, count
+from math import isqrt
 
 import torch
 from torch import Tensor
 
-from sgnstats.tensors.directions import next_prime
 from sgnstats.tensors.rows import workspace
 
 _FEWEST_BUCKETS = 64
@@ -20,7 +20,7 @@ class Sketch:
     """Works on blocks that stay in the cache. All blocks share signs, up to one sign for each."""
 
     def __init__(self, sizes: list[int], total: int, seed: int, like: Tensor) -> None:
-        self.n_buckets = next_prime(_level(sizes, total))  # so it shares no period with a layer
+        self.n_buckets = _next_prime(_level(sizes, total))  # so it shares no period with a layer
         ends = list(accumulate(min(size, self.n_buckets) for size in sizes))
         self.spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
         self.size = ends[-1]
@@ -48,6 +48,11 @@ class Sketch:
         n_whole = len(total) // len(buckets) * len(buckets)
         torch.sum(total[:n_whole].view(-1, len(buckets)), 0, out=buckets)
         buckets[: len(total) - n_whole] += total[n_whole:]
+
+
+def _next_prime(least: int) -> int:
+    candidates = count(max(least, 2))
+    return next(n for n in candidates if all(n % k for k in range(2, isqrt(n) + 1)))
 
 
 def _level(sizes: list[int], total: int) -> int:

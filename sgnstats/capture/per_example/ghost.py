@@ -24,7 +24,7 @@ from sgnstats.tensors.rows import pieces, self_product, starts_of
 from sgnstats.tensors.rows import workspace as device_workspace
 
 _MOST_PADDING = 4  # positions that are held for each real one, where examples differ in length
-_TILES = 4  # workspaces that a tile of written-out gradients may fill
+TILES = 2  # workspaces that a tile of written-out gradients may fill
 _NARROWEST_TILE = 2048  # entries of each example, below which products are slow
 _STRETCH = 256  # rows of an embedding that meet in one product
 _PAIRS_IN_A_RUN = 4096  # that are summed in float32
@@ -137,7 +137,7 @@ class Ghost:
     def tiles(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         """All gᵢ written out, a few rows at a time: their places, and (example, entry)."""
         like = self.terms[0].right
-        entries = max(_TILES * device_workspace(like.device) // len(self), _NARROWEST_TILE)
+        entries = max(TILES * device_workspace(like.device) // len(self), _NARROWEST_TILE)
         height = max(entries // self.n_columns, 1)
         rights = [term.right.to(dtype) for term in self.terms]
         for start in range(0, self.n_rows, height):
