@@ -62,7 +62,7 @@ def _on_text(model: nn.Module, n: int, longest: int, batch_size: int) -> Job:
     )
 
 
-def llama(n: int) -> Job:
+def llama(n: int, batch_size: int = 8) -> Job:
     """5.3 million parameters."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -73,7 +73,7 @@ def llama(n: int) -> Job:
         num_hidden_layers=4,
         num_attention_heads=4,
     )
-    return _on_text(LlamaForCausalLM(config), n, 64, 8)
+    return _on_text(LlamaForCausalLM(config), n, 64, batch_size)
 
 
 def lora() -> Job:
@@ -111,10 +111,11 @@ def cora(family: type, drops_input: bool) -> Job:
     )
 
 
-def links(width: int) -> Job:
+def links(n_features: int, width: int) -> Job:
     whole = sgn.load_data("cora").train
-    graph = RandomLinkSplit(0, 0, is_undirected=True)(Data(whole.x, whole.edge_index))[0]
-    model = gnn.GCN(1433, width, 2, width // 2)
+    x = whole.x if n_features == 1433 else whole.x @ torch.randn(1433, n_features)
+    graph = RandomLinkSplit(0, 0, is_undirected=True)(Data(x, whole.edge_index))[0]
+    model = gnn.GCN(n_features, width, 2, width // 2)
     loss_fn = nn.BCEWithLogitsLoss()
 
     def loss(batch: Tensor) -> Tensor:
@@ -186,13 +187,15 @@ def large(fanouts: list[int], dropout: float) -> Job:
 JOBS: dict[str, Callable[[], Job]] = {
     "ResNet-18, evaluation mode, 256 images": partial(resnet, False),
     "Llama, 500 padded sequences": partial(llama, 500),
+    "Llama, 500 padded sequences, larger batches": partial(llama, 500, 16),
     "LoRA on distilgpt2, 64 sequences": lora,
     "Cora, GCN with dropout": partial(cora, gnn.GCN, False),
     "Cora, GIN with dropout": partial(cora, gnn.GIN, False),
     "Cora, GCN with dropout on the input too": partial(cora, gnn.GCN, True),
     "Cora, GIN with dropout on the input too": partial(cora, gnn.GIN, True),
-    "Cora, link prediction, width 32": partial(links, 32),
-    "Cora, link prediction, width 128": partial(links, 128),
+    "Cora, link prediction, 32 features, width 32": partial(links, 32, 32),
+    "Cora, link prediction, 1,433 features, width 32": partial(links, 1433, 32),
+    "Cora, link prediction, 1,433 features, width 128": partial(links, 1433, 128),
     "170,000 nodes, GraphSAGE, neighbours=[10, 5]": partial(large, [10, 5], 0.0),
     "170,000 nodes, GraphSAGE with dropout": partial(large, [], 0.5),
     "ResNet-18, training mode": partial(resnet, True),

@@ -169,6 +169,22 @@ class Check:
                 "the gradient of the same examples depends on the size of their batch",
             )
 
+    def padding(self, findings: Findings, short: int, others: np.ndarray, share: float) -> None:
+        """Require that a short example has the same gradient alone and beside longer ones.
+
+        It has this ``share`` of the weight in their common batch.
+        """
+        index = self.problem.source.index
+        alone, rest, together = (
+            self._pass(self.problem, index(np.array(batch))).gradient / findings.scale(len(batch))
+            for batch in ([short, short], others, [short, *others])
+        )
+        own = self._norms(alone.mul_(share))[0]
+        size = self._norms(together)[0]
+        difference = self._norms(together.sub_(alone).sub_(rest, alpha=1 - share))[0]
+        if not difference <= self._tolerance * own + self._rounding * size:
+            raise CheckFailed("an example's gradient depends on how far it is padded")
+
     def scatter(self, total: Tensor, n_draws: int, variance: float, reference: Tensor) -> None:
         """Require that the mean of the noise is as near zero as its spread allows.
 

@@ -73,8 +73,7 @@ def first_pass(request: Request) -> PlainPass:
         raise ValueError("The loss does not depend on the model's trainable parameters.")
     if problem.source.neighbours:
         _require_sampled_edges(problem, request.batches[0][0])
-        if problem.source.extent != "all nodes":  # type: ignore[attr-defined]
-            first = plain_pass(request, request.batches[0], 0)
+        first = plain_pass(request, request.batches[0], 0)  # on what the model is now given
     return first
 
 
@@ -122,25 +121,41 @@ def _require_sampled_edges(problem: Problem, batch: np.ndarray) -> None:
             "cached=True. Build it with cached=False."
         )
     source: Any = problem.source
-    seeds = source.fetch(source.index(filled(batch)))
-
-    def output(extent: str, with_edges: bool = True) -> Any:
+    positions = source.index(filled(batch))
+    _narrow_extent(problem, positions)
+    seeds = source.fetch(positions)
+    outputs = []
+    for with_edges in (True, False):
         with problem.fresh_pass(), without_noise(), torch.no_grad():
-            return source.sampled_output(problem.model, seeds, extent, with_edges)
-
-    whole = output("all nodes")
-    can_tell = bool(whole.any()) and source.has_edges_into(seeds)
-    if can_tell and torch.equal(whole, output("all nodes", with_edges=False)):
+            outputs.append(source.sampled_output(problem.model, seeds, with_edges))
+    problem.isolation.learn()
+    if bool(outputs[0].any()) and source.has_edges_into(seeds) and torch.equal(*outputs):
         raise ValueError(
             "neighbours= would change nothing: the model gives the same output without any edge. "
             "It keeps an adjacency of its own, or reads none."
         )
-    # A model may hold a row for each node, take statistics over all, or normalise by degrees.
-    for extent in ("reached", "by hop"):
+
+
+def _narrow_extent(problem: Problem, positions: torch.Tensor) -> None:
+    """Give the model as little of a sampled graph as leaves its gradient the same.
+
+    It may hold a row for each node, take statistics over all, or normalise by degrees.
+    """
+    source: Any = problem.source
+
+    def gradient(extent: str) -> torch.Tensor:
+        source.extent = extent
+        out = problem.empty(problem.parameters.size)
+        with without_noise():
+            problem.gradient(positions, out)
+        return out
+
+    best = source.extent
+    whole = gradient(best)
+    for extent in source.EXTENTS[source.EXTENTS.index(best) + 1 :]:
         with suppress(Exception):
-            if torch.allclose(output(extent), whole, 1e-4, 1e-5 * float(whole.abs().max())):
-                source.extent = extent
-    problem.isolation.learn()
+            best = extent if (gradient(extent) - whole).norm() < 1e-5 * whole.norm() else best
+    source.extent = best
 
 
 def _require_same_on_all_ranks(request: Request, first: PlainPass) -> None:

@@ -16,7 +16,7 @@ from sgnstats.capture.backward import Backward, Out
 from sgnstats.capture.data.batches import filled
 from sgnstats.capture.data.datasets import through_subsets
 from sgnstats.capture.data.laws import Law, law_of
-from sgnstats.capture.data.source import Source
+from sgnstats.capture.data.source import Source, Use
 from sgnstats.capture.data.sources import as_source
 from sgnstats.capture.data.tensors import is_arrays
 from sgnstats.capture.errors import MissingInternal
@@ -246,16 +246,14 @@ def watched_source(
     like: Tensor,
     dtype: torch.dtype | None,
     options: Options,
-    has_forward: bool = False,
+    use: Use | None = None,
 ) -> tuple[Source, Law]:
     """Choosing a source may read the first example, and so run the data set's own code."""
     law = law_of(data)
     dataset = data.dataset if isinstance(data, DataLoader) else data
     isolation.watch_examples(through_subsets(dataset, [0]))
     with isolation.guarded():
-        source = as_source(
-            data, like, dtype, options.budget, options.neighbours, law.ids, has_forward
-        )
+        source = as_source(data, like, dtype, options.budget, options.neighbours, law.ids, use)
     isolation.watch({Owner.DATA: source.exposed()})
     if source.has_read_examples:
         isolation.learn()
@@ -292,7 +290,7 @@ def isolated_problem(
             parameters.tensors[0],
             dtype,
             options,
-            subject.forward is not None,
+            Use(subject.model, subject.loss_fn, subject.forward is not None),
         )
         backward = Backward(
             parameters,

@@ -133,12 +133,14 @@ def _table(
 def _by_example(batches: np.ndarray, extreme: np.ndarray, share: pd.Series | None) -> pd.DataFrame:
     ordered = np.sort(batches, axis=1)
     first = np.diff(ordered, axis=1, prepend=-1) > 0  # each example once, and no empty slot
-    in_all = np.bincount(ordered[first])
-    ids = np.flatnonzero(in_all)
-    in_extreme = np.bincount(ordered[first & extreme[:, None]], minlength=len(in_all))[ids]
-    pairs, inverse = np.unique([in_extreme, in_all[ids]], axis=1, return_inverse=True)
+    ids, in_all = np.unique(ordered[first], return_counts=True)
+    places = np.searchsorted(ids, ordered[first & extreme[:, None]])
+    in_extreme = np.bincount(places, minlength=len(ids))
+    pairs, inverse = np.unique([in_extreme, in_all], axis=1, return_inverse=True)
     pvalue = stats.hypergeom.sf(pairs[0] - 1, len(extreme), extreme.sum(), pairs[1])[inverse]
-    table = _table(pd.Index(ids, name="example"), in_all[ids], in_extreme, extreme, pvalue)
+    table = _table(
+        pd.Index(ids.astype(np.int64), name="example"), in_all, in_extreme, extreme, pvalue
+    )
     return (table if share is None else table.assign(share=share)).sort_values(
         "pvalue", kind="stable"
     )

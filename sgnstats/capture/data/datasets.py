@@ -134,7 +134,9 @@ class DatasetSource(Source):
             if not all(_is_padded(*pair) for pair in pairs):
                 raise NotSeparable(EXAMPLES_VARY)
             pads |= any(own.shape != padded.shape for own, padded in pairs)
-            self.lengths[int(positions[row])] = sum(own.numel() for own, _ in pairs)
+            length = sum(own.numel() for own, _ in pairs)
+            pads |= length != next(iter(self.lengths.values()), length)  # in another batch
+            self.lengths[int(positions[row])] = length
         if pads:
             raise NotSeparable(PADS)
 

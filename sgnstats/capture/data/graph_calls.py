@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any, NoReturn
@@ -36,7 +37,7 @@ class GraphCall:
     positional: list[Argument]
     keywords: dict[str, Argument]
 
-    def __call__(self, model: nn.Module, graph: Data, **more: Any) -> Any:
+    def __call__(self, model: Callable[..., Any], graph: Data, **more: Any) -> Any:
         keywords = {name: argument.of(graph) for name, argument in self.keywords.items()}
         return model(*[argument.of(graph) for argument in self.positional], **keywords, **more)
 

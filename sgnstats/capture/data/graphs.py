@@ -12,7 +12,7 @@ from torch_geometric.loader.dataloader import Collater
 
 from sgnstats.capture.data.datasets import DatasetSource
 from sgnstats.capture.data.one_graph import CallsOnGraphs, from_loader, one_graph_source
-from sgnstats.capture.data.source import Source, same
+from sgnstats.capture.data.source import Source, Use, same
 from sgnstats.capture.errors import NotSeparable
 
 
@@ -22,18 +22,18 @@ def graph_source(
     device: torch.device,
     dtype: torch.dtype | None,
     neighbours: Sequence[int],
-    has_forward: bool,
+    use: Use | None,
 ) -> Source | None:
     """The source for PyG data, or None for anything else."""
-    if not has_forward and (source := from_loader(loader, device, dtype, neighbours)):
+    if not (use and use.has_forward) and (source := from_loader(loader, device, dtype, neighbours)):
         return source
     if isinstance(dataset, Data | HeteroData):
-        return one_graph_source(dataset, device, dtype, neighbours, has_forward)
+        return one_graph_source(dataset, device, dtype, neighbours, use)
     is_listed = isinstance(dataset, Dataset | list | torch.utils.data.Subset) and len(dataset) > 0
     first: Any = dataset[0] if is_listed else None
     is_alone = isinstance(first, Data | HeteroData) and len(dataset) == 1
     if is_alone and any("train_mask" in s or "edge_label" in s for s in first.stores):
-        return one_graph_source(first, device, dtype, neighbours, has_forward)
+        return one_graph_source(first, device, dtype, neighbours, use)
     if not isinstance(first, Data):
         return None
     collate = Batch.from_data_list if loader is None else loader.collate_fn

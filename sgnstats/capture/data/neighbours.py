@@ -79,15 +79,18 @@ class Sampler:
             torch.as_tensor(array, device=seeds.device)
             for array in (np.concatenate(hop_nodes), np.concatenate(hop_edges), places)
         )
+        edges = edges if with_edges else edges[:0]
         if not leaves_out_nodes:
-            return self._graph.edge_subgraph(edges if with_edges else edges[:0]), seeds
+            return self._graph.edge_subgraph(edges), seeds
         graph = copy.copy(self._graph)
         for keys, index in ((self._of_nodes, nodes), (self._of_edges, edges)):
             for key in keys:
                 value = graph[key]
                 if isinstance(value, Tensor):
                     graph[key] = value.index_select(graph.__cat_dim__(key, value), index)
-        graph.edge_index = ends
+        graph.edge_index = ends if with_edges else ends[:, :0]
+        graph.n_id = graph.get("n_id", nodes)
+        graph.batch_size = len(distinct)
         graph.num_nodes = len(nodes)
         graph.num_sampled_nodes = list(map(len, hop_nodes))
         graph.num_sampled_edges = list(map(len, hop_edges))

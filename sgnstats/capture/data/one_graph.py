@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch_geometric.sampler import NeighborSampler
 
 from sgnstats.capture.data.graph_calls import GraphCall, takes_whole_graph
 from sgnstats.capture.data.neighbours import Sampler
-from sgnstats.capture.data.source import Source
+from sgnstats.capture.data.source import Source, Use
 
 _BY_HAND = "Say how the model is called: forward=lambda model, batch: (output, target)."
 _BY_PRODUCTS = ", and the inner product of each link's two ends"
@@ -27,14 +28,49 @@ def one_graph_source(
     device: torch.device,
     dtype: torch.dtype | None,
     neighbours: Sequence[int],
-    has_forward: bool,
+    use: Use | None,
 ) -> Source:
-    """Links, if the graph has labelled ones. With a train_mask, a ``forward`` gets node ids."""
-    has_mask = any("train_mask" in store for store in graph.node_stores)
-    has_links = any("edge_label_index" in store for store in graph.edge_stores)
-    if has_links and not (has_forward and has_mask):
+    graph = _with_joined_links(graph)
+    if any("edge_label_index" in store for store in graph.edge_stores) and _is_for_links(
+        graph, use
+    ):
         return LinkSource(graph, device, dtype)
     return NodeSource(graph, device, dtype, neighbours if isinstance(graph, Data) else ())
+
+
+def _with_joined_links(graph: Any) -> Any:
+    """``RandomLinkSplit(split_labels=True)`` keeps the positive and the negative links apart."""
+    graph = copy.copy(graph)
+    for store in graph.edge_stores:
+        if "edge_label_index" not in store and "pos_edge_label_index" in store:
+            if "neg_edge_label_index" not in store:
+                continue  # the user's own forward samples those
+            sides = store.pos_edge_label_index, store.neg_edge_label_index
+            store.edge_label_index = torch.cat(sides, dim=1)
+            store.edge_label = torch.cat([store.pos_edge_label, store.neg_edge_label])
+    return graph
+
+
+def _is_for_links(graph: Any, use: Use | None) -> bool:
+    """Splitting the links of a graph leaves its nodes' labels, so the model or loss must tell."""
+    stores = [store for store in graph.node_stores if "train_mask" in store or "y" in store]
+    if not stores or use is None:
+        return not stores
+    names = inspect.signature(use.model.forward).parameters
+    if hasattr(use.model, "decode") or any("label_index" in name for name in names):
+        return True
+    loss = getattr(use.loss_fn, "__name__", type(use.loss_fn).__name__).lower().replace("_", "")
+    has_classes = all(
+        "y" not in s or (s.y.ndim == 1 and not s.y.is_floating_point()) for s in stores
+    )
+    if loss.startswith(("bce", "binarycrossentropy")) and has_classes:
+        return True
+    if loss.startswith(("crossentropy", "nll")) and not use.has_forward:
+        return False
+    raise ValueError(
+        "The graph has labels on its nodes and on its links, and it is not evident which are "
+        "trained on. Delete its edge_label_index, or else its train_mask and y."
+    )
 
 
 def from_loader(
@@ -63,7 +99,9 @@ def from_loader(
         raise ValueError("A NeighborLoader is followed only with shuffle=True or shuffle=False.")
     graph = copy.copy(loader.data)
     graph.train_mask = seeds.new_zeros(graph.num_nodes, dtype=torch.bool).index_fill_(0, seeds, 1)
-    return NodeSource(graph, device, dtype, sampler.num_neighbors.values)
+    source = NodeSource(graph, device, dtype, sampler.num_neighbors.values)
+    source.extent = "reached"  # as in the loader's own batches
+    return source
 
 
 class CallsOnGraphs(Source):
@@ -126,7 +164,8 @@ class NodeSource(_OnOneGraph):
 
     # What the model is given of a sampled graph: "all nodes", only those that were "reached", or
     # those "by hop", so that PyG's stock networks drop the ones that later layers do not need.
-    extent = "all nodes"
+    EXTENTS = ("all nodes", "reached", "by hop")
+    extent = EXTENTS[0]
 
     def __init__(
         self,
@@ -161,18 +200,16 @@ class NodeSource(_OnOneGraph):
         labels = self._store.get("y")
         target = None if labels is None else labels[batch]
         if self.neighbours:
-            return self.sampled_output(model, batch, self.extent), target
+            return self.sampled_output(model, batch), target
         if self._type is None:
             return self.call_on(model, self.graph)[batch], target
         output = self._typed_call(_callable(model), self.graph)
         return (output[self._type] if isinstance(output, Mapping) else output)[batch], target
 
-    def sampled_output(
-        self, model: nn.Module, seeds: Tensor, extent: str, with_edges: bool = True
-    ) -> Tensor:
+    def sampled_output(self, model: nn.Module, seeds: Tensor, with_edges: bool = True) -> Tensor:
         assert self._sampler is not None
-        graph, rows = self._sampler.around(seeds, extent != "all nodes", with_edges)
-        if extent != "by hop":
+        graph, rows = self._sampler.around(seeds, self.extent != "all nodes", with_edges)
+        if self.extent != "by hop" or not with_edges:
             return self.call_on(model, graph)[rows]
         hops = {
             "num_sampled_nodes_per_hop": graph.num_sampled_nodes,
@@ -204,7 +241,9 @@ class LinkSource(_OnOneGraph):
         scores = self._scores(model, links, labels)
         if scores.shape[1:] == (1,):
             scores = scores.squeeze(1)
-        return scores, labels.to(scores.dtype) if scores.ndim == 1 else labels
+        if scores.ndim == 1:
+            return scores, labels.to(scores.dtype)
+        return scores, labels.long() if labels.ndim == 1 else labels
 
     def _scores(self, model: Any, links: Tensor, labels: Tensor) -> Tensor:
         """By ``encode`` and ``decode``, by a forward that takes the links, or by inner products."""
@@ -214,10 +253,12 @@ class LinkSource(_OnOneGraph):
         store.edge_label = labels
         if hasattr(model, "encode") and hasattr(model, "decode"):
             if self._type is None:
-                embeddings = model.encode(graph.x, graph.edge_index)
+                self._call = self._call or GraphCall.of(_encoder(model), graph)
+                self.call = str(self._call)
+                embeddings = self._call(model.encode, graph)
             else:
                 embeddings = self._typed_call(model.encode, graph)
-            self.call = "model.decode(model.encode(x, edge_index), links)"
+            self.call = f"model.decode(model.encode{self.call.removeprefix('model')}, links)"
             return model.decode(embeddings, links)
         names = list(inspect.signature(model.forward).parameters)
         takes_links = any("label_index" in name for name in names)
@@ -233,6 +274,15 @@ class LinkSource(_OnOneGraph):
             ends = output, output
         self.call = self.call.removesuffix(_BY_PRODUCTS) + _BY_PRODUCTS
         return (ends[0][links[0]] * ends[1][links[1]]).sum(-1)
+
+
+def _encoder(model: Any) -> Any:
+    """What has the signature of ``model.encode``. PyG's autoencoders pass everything on."""
+    if isinstance(model.encode, nn.Module):
+        return model.encode
+    kinds = {p.kind for p in inspect.signature(model.encode).parameters.values()}
+    passes_on = inspect.Parameter.POSITIONAL_OR_KEYWORD not in kinds and hasattr(model, "encoder")
+    return model.encoder if passes_on else SimpleNamespace(forward=model.encode)
 
 
 def _callable(model: nn.Module) -> Any:

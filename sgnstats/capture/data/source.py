@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,15 @@ from sgnstats.tensors.devices import sent
 
 HOST = torch.device("cpu")
 _MOST_EXAMPLES = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Use:
+    """What the data is for, where the data alone leaves its examples open."""
+
+    model: nn.Module
+    loss_fn: Any
+    has_forward: bool
 
 
 class Numbers:

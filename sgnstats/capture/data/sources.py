@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from sgnstats.capture.data.datasets import BatchedSource, DatasetSource
-from sgnstats.capture.data.source import Source
+from sgnstats.capture.data.source import Source, Use
 from sgnstats.capture.data.tensors import TensorSource, as_tensors, is_arrays
 
 
@@ -21,7 +21,7 @@ def as_source(
     budget: int,
     neighbours: Sequence[int] = (),
     ids: np.ndarray | None = None,
-    has_forward: bool = False,
+    use: Use | None = None,
 ) -> Source:
     """Wrap the data for a model whose parameters are like ``like``.
 
@@ -34,7 +34,7 @@ def as_source(
     if may_be_graphs:
         from sgnstats.capture.data.graphs import graph_source
 
-        source = graph_source(dataset, loader, like.device, dtype, neighbours, has_forward)
+        source = graph_source(dataset, loader, like.device, dtype, neighbours, use)
     if neighbours and (source is None or not source.neighbours):
         raise ValueError("neighbours= applies to node tasks only, where data is one PyG Data.")
     if source is None and loader is None and is_arrays(dataset):

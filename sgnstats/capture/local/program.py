@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.trace import internals
@@ -44,6 +45,16 @@ def is_mask(op: Any, args: Any) -> bool:
     return is_bernoulli and args[0].ndim > 0 and not tensors_in(args[1:])
 
 
+class _DropoutOutOfPlace(TorchFunctionMode):
+    """In place, dropout would overwrite the fixed tensor that every draw starts from."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.dropout:
+            kwargs["inplace"] = False
+        return func(*args, **kwargs)
+
+
 @dataclass
 class Program:
     masks: list[Step] = field(default_factory=list)  # in the order in which they are drawn
@@ -53,7 +64,7 @@ class Program:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with internals.dispatch_mode(self._run):
+        with _DropoutOutOfPlace(), internals.dispatch_mode(self._run):
             yield
 
     def value_of(self, tensor: Any) -> Any:

@@ -145,6 +145,7 @@ def _gram_and_sums(
     for places, tile in block.tiles(dtype):
         gram += Dense(tile).gram(dtype)
         sums[:, places] = torch.stack(weights).to(dtype) @ tile
+        del tile  # before the next one is made
     return gram, list(sums)
 
 

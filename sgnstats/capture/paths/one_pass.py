@@ -10,7 +10,7 @@ and |dₖ|² is known exactly. The rest comes from sketches S of the dⱼ:
     |Uₖ|² ≈ aₖ² (|dₖ|² - |Sdₖ|²) + |SUₖ|².
 
 Since |eₖ| is about |U| / √k, the relative error of a norm is about 1 / √(ks) for s buckets. So the
-first few draws are computed again, exactly, and so is the largest. They show the error.
+first few draws are computed again, exactly, and so is the largest.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,6 +32,7 @@ _REPEATED = 0.03  # the share of the draws that are computed again
 _SKETCH_BYTES = 1.6e8  # for all draws
 _MOST_BUCKETS = 1 << 20
 _MOST_LARGEST = 8  # draws that may in turn prove to be the largest
+_STANDARD_ERRORS = 3
 _SAME = 1e-3  # of the noise, by which a repeated draw's sketch may differ
 
 
@@ -114,13 +115,15 @@ class _OnePass:
             if job.request.is_lean:
                 parts.clear()
         later = self._share_mean(count)
+        errors = self._errors(squares, rates)
         self._finish(sketches, squares, rates, later)
+        errors /= 2 * squares.sum(1)
         is_finite = rates > 0
         squares[~is_finite] = torch.inf
         sums = torch.cat([features[is_finite].sum(0), count[None]])
         job.request.team.add_up(sums)
         features -= sums[:-1] / sums[-1]
-        error, is_repeatable = self._repeat_some(sketches, squares)
+        error, is_repeatable = self._repeat_some(sketches, squares, errors)
         return Draws(
             squares=problem.parameters.by_layer(squares),
             features=features,
@@ -151,6 +154,18 @@ class _OnePass:
         team.add_up(self.mean.mul_(count / total))
         return self._sketch_of_mean() - before
 
+    def _errors(self, squares: Tensor, rates: Tensor) -> Tensor:
+        """From the |dₖ|², the standard error of each estimate of |Uₖ|².
+
+        A parameter with s buckets adds the variance (4 |dₖ|²|eₖ|² + 2 |eₖ|⁴) / s. The dⱼ are
+        uncorrelated, so |eₖ|² is about Σ |dⱼ|² / j².
+        """
+        is_sketched = [span.stop - span.start > self.sketch.n_buckets for span in self.spans]
+        own = squares[:, is_sketched].nan_to_num(0, 0, 0) * (rates > 0)[:, None]
+        terms = own * rates[:, None].square()
+        later = terms.flip(0).cumsum(0).flip(0) - terms
+        return ((4 * own * later + 2 * later.square()).sum(1) / self.sketch.n_buckets).sqrt()
+
     def _finish(self, sketches: Tensor, squares: Tensor, rates: Tensor, later: Tensor) -> None:
         """From Sdₖ and |dₖ|² to SUₖ and |Uₖ|², in place. ``later`` is Seₖ of the last draw."""
         widths = [span.stop - span.start for span in self.sketch.spans]
@@ -161,11 +176,13 @@ class _OnePass:
         squares.sub_(own).mul_((1 - rates[:, None].double()).square())
         squares.add_(squared_norms_of_parts(sketches, widths)).clamp_(min=0)
 
-    def _repeat_some(self, sketches: Tensor, squares: Tensor) -> tuple[float, bool]:
+    def _repeat_some(
+        self, sketches: Tensor, squares: Tensor, standard: Tensor
+    ) -> tuple[float, bool]:
         """Make the first draws and the largest exact.
 
-        Returns the largest relative error among the later half of them, which bounds that of the
-        draws after them; and whether each came out as it had before.
+        Returns the relative error that the other norms are unlikely to pass, from their
+        ``standard`` errors or from those just seen; and whether each draw came out as before.
         """
         n_first = min(max(ceil(_REPEATED * len(squares)), 2), len(squares))
         errors = {}
@@ -197,5 +214,6 @@ class _OnePass:
             if largest in errors:
                 break
             repeat(largest, largest + 1)
-        later = [error for draw, error in errors.items() if draw >= n_first // 2]
-        return max(later, default=0.0), is_repeatable
+        seen = [error for draw, error in errors.items() if draw >= n_first - 1]
+        expected = _STANDARD_ERRORS * standard[n_first:].nan_to_num(0, 0, 0)
+        return max([*seen, *expected.tolist()], default=0.0), is_repeatable

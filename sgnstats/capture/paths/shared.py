@@ -148,6 +148,7 @@ class SharedPath(ABC):
             part.squares.mul_(scale**2)
             part.features.mul_(scale)
             part.reference.mul_(scale)
+        self._check_padding(weights)
         is_whole = products is not None or len(self._waves) == 1
         shared = SharedGradients(
             positions=self.examples.positions,
@@ -222,7 +223,7 @@ class SharedPath(ABC):
                     if shares is None
                     else torch.as_tensor(shares[job.share], device=device),
                     weights=weights,
-                    telling=telling + self._least_padded(local),
+                    telling=telling,
                 )
             )
         return samples
@@ -242,12 +243,17 @@ class SharedPath(ABC):
         extremes = [int(means.min((1, 2)).argmin()), int(means.max((1, 2)).argmax())]
         return (parts / means).reshape(batches.shape), extremes
 
-    def _least_padded(self, batches: np.ndarray) -> list[int]:
-        """If padding changed a gradient, it would show where the examples had the least of it."""
-        source = self.job.problem.source
-        if len(set(source.lengths.values())) < 2:
-            return []
-        return [int(source.lengths_of(self.examples.positions)[batches].max(1).argmin())]
+    def _check_padding(self, weights: Tensor | None) -> None:
+        """Examples were padded as in their chunks, and not as in the draws."""
+        positions = self.examples.positions
+        lengths = self.job.problem.source.lengths_of(positions)
+        if not np.ptp(lengths):
+            return
+        own = np.ones(len(positions)) if weights is None else weights.cpu().numpy()
+        shortest = np.where(own > 0, lengths, np.inf).argmin()
+        others = np.array([lengths.argmax(), own.argmax(), len(own) // 3, 2 * len(own) // 3])
+        share = own[shortest] / (own[shortest] + own[others].sum())
+        self.job.check.padding(self.job.findings, positions[shortest], positions[others], share)
 
     def _add_features(
         self, blocks: dict[int, Held], samples: list[Sample], features: list[Tensor]

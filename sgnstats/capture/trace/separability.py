@@ -30,7 +30,8 @@ _NOTHING = np.zeros((), np.uint8)
 READS_VALUE = "the model or loss reads values of the batch into Python"
 READS_SHAPE = "the model or loss makes a tensor whose shape depends on the values of the batch"
 _LINEAR = frozenset("add sub rsub neg sum mean to_copy clone stack cat".split())
-_KEEPS_COUNT = frozenset("to_copy clone add clamp clamp_min".split())  # guards against 0 / 0
+# A count may be scaled, or guarded against 0 / 0. The check shows if a guard ever acts.
+_KEEPS_COUNT = frozenset("to_copy clone mul add clamp clamp_min".split())
 _KEEPS_NUMBERING = frozenset({"max", "amax", "add", "to_copy"})  # as in batch.max() + 1
 
 

@@ -124,6 +124,7 @@ RATIOS = {
     "shifted": lambda o, t: 2 * F.cross_entropy(o[:, 1:].flatten(0, 1), t[:, :-1].flatten()),
     "class weights": lambda o, t: F.cross_entropy(o.mT, t, o.new_tensor([0.1, 1, 5])),
     "mask": masked(lambda mask: mask.sum()),
+    "mask, times the width": masked(lambda mask: mask.sum() * 3),
     "mask, clamped": masked(lambda mask: mask.sum().clamp(min=1)),
     "mask, with epsilon": masked(lambda mask: mask.sum() + 1e-8),
 }
@@ -222,3 +223,20 @@ def test_language_models_with_a_collator_that_pads(family, side, is_shared):
         gradients.append(torch.cat([part.flatten() for part in parts]))
     exact = torch.stack(gradients)
     np.testing.assert_allclose(noise["norm"], (exact - exact.mean(0)).norm(dim=1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("lengths", [[8] * 190 + [3] * 10, [8] * 199 + [16]])
+def test_padding_that_matters_is_seen_however_rare_it_is(lengths):
+    model = zoo.Net(lambda m, x: m.b(m.a(x).mean(1)), a=nn.Embedding(11, 6), b=nn.Linear(6, 3))
+    rows = [(torch.randint(1, 11, (n,)), zoo.labels(1)[0]) for n in lengths]
+
+    def collate(batch):
+        tokens, labels = zip(*batch, strict=True)
+        return nn.utils.rnn.pad_sequence(tokens, batch_first=True), torch.stack(labels)
+
+    loader = DataLoader(rows, 4, shuffle=True, collate_fn=collate)
+    options = {"batch_size": None, "n_draws": 300, "examples": 0}
+    noise = capture(model, loader, **options)
+    assert "how far it is padded" in noise.attrs["method_reason"]
+    loop = capture(model, loader, method="loop", **options)
+    np.testing.assert_allclose(noise["norm"], loop["norm"], rtol=1e-4)

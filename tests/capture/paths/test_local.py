@@ -13,6 +13,7 @@ from scipy import stats
 from torch import nn
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import NeighborLoader
+from torch_geometric.utils import k_hop_subgraph
 
 from sgnstats.capture.data.neighbours import Sampler
 from sgnstats.capture.local import rows as local_rows
@@ -70,6 +71,11 @@ RANDOM_NETS = {
     "gin": lambda: gnn.GIN(12, 16, 2, 3, dropout=0.5),
     "sage": lambda: gnn.GraphSAGE(12, 16, 2, 3, dropout=0.5),
     "gat": lambda: gnn.GAT(12, 16, 2, 3, heads=2, dropout=0.3),
+    "in place": lambda: Wrapped(
+        lambda x, e, a, b: b(F.dropout(a(x, e), inplace=True), e),
+        gnn.GCNConv(12, 8),
+        gnn.GCNConv(8, 3),
+    ),
     "kipf": lambda: Wrapped(kipf, gnn.GCNConv(12, 16), gnn.GCNConv(16, 3)),
     "adjacency": lambda: Wrapped(by_adjacency, nn.Linear(12, 16), nn.Linear(16, 3)),
     "residual": lambda: Wrapped(
@@ -330,3 +336,50 @@ def test_a_neighbor_loader_is_followed():
     np.testing.assert_allclose(followed["norm"], named["norm"], rtol=1e-5)
     with pytest.raises(ValueError, match="cannot follow"):
         capture(model.to(DEVICE), NeighborLoader(graph, [3], replace=True))
+
+
+@pytest.mark.filterwarnings("ignore:Using 'NeighborSampler' without")
+@pytest.mark.parametrize("kind", ["statistics over the nodes", "zero output"])
+def test_a_loaders_model_sees_the_loaders_subgraph(kind):
+    graph = sparse_graph()
+    if kind == "zero output":
+        model = gnn.GCN(12, 8, 2, 3)
+        nn.init.zeros_(model.convs[1].lin.weight)
+    else:
+        model = gnn.GraphSAGE(12, 8, 2, 3, norm="layer_norm")
+    wide = copy.deepcopy(model).double()
+    loader = NeighborLoader(graph, [-1, -1], input_nodes=graph.train_mask, batch_size=6)
+    noise = capture(model, loader, n_draws=10, examples=0)
+    gradients = []
+    for batch in torch.as_tensor(noise["batch"].values).long():
+        nodes, edges, rows, _ = k_hop_subgraph(batch, 2, graph.edge_index, True, N, directed=True)
+        loss = CE(wide(graph.x[nodes].double(), edges)[rows], graph.y[batch])
+        gradients.append(
+            torch.cat([g.flatten() for g in torch.autograd.grad(loss, wide.parameters())])
+        )
+    exact = torch.stack(gradients)
+    np.testing.assert_allclose(noise["norm"], (exact - exact.mean(0)).norm(dim=1), rtol=1e-4)
+
+
+def test_an_autoencoder_gets_the_edge_weights_and_split_labels():
+    graph, net = linked(), gnn.GCN(12, 16, 2, 8)
+    autoencoder = gnn.GAE(net)
+    graph.edge_weight = torch.rand(graph.num_edges)
+    graph.edge_label = (torch.arange(900) < 400).float()
+    plain = capture(net, graph, BCE, n_draws=20)
+    for side, part in (("pos", slice(400)), ("neg", slice(400, None))):
+        graph[f"{side}_edge_label"] = graph.edge_label[part]
+        graph[f"{side}_edge_label_index"] = graph.edge_label_index[:, part]
+    del graph.edge_label, graph.edge_label_index
+    wrapped = capture(autoencoder, graph, nn.BCELoss(), n_draws=20)
+    np.testing.assert_allclose(wrapped["norm"], plain["norm"], rtol=1e-3)
+
+
+def test_the_loss_tells_links_from_nodes_or_the_user_is_asked():
+    graph, model = linked(), gnn.GCN(12, 8, 2, 3)
+    _, forward = by_hand(graph)
+    assert capture(model, graph, CE, n_draws=5).attrs["n_examples"] == 75
+    by_links = capture(model, graph, BCE, n_draws=5, forward=lambda m, i: forward(m, (i,)))
+    assert by_links.attrs["n_examples"] == 900
+    with pytest.raises(ValueError, match="not evident"):
+        capture(model, graph, nn.MSELoss())

@@ -8,6 +8,7 @@ import torch
 from scipy import stats
 from torch import nn
 
+import sgnstats as sgn
 from benchmarks.timing import isolated
 from sgnstats.capture import measure, request
 from sgnstats.tensors import directions
@@ -33,7 +34,14 @@ def test_one_pass_gives_the_numbers_of_two():
     assert "one pass" in once.attrs["method_reason"]
     assert "one_pass_error" not in twice.attrs
     errors = abs(once["norm"] / twice["norm"] - 1).values
-    assert errors[:9].max() < 1e-5 < errors.max() < 3 * once.attrs["one_pass_error"] < 0.03
+    assert (
+        errors[:9].max()
+        < 1e-5
+        < errors.max()
+        < once.attrs["one_pass_error"]
+        < 10 * errors.max()
+        < 0.2
+    )
     assert errors[twice["norm"].values.argmax()] < 1e-5
     assert abs(float((once["norm"] ** 2).mean() / (twice["norm"] ** 2).mean()) - 1) < 1e-3
     np.testing.assert_allclose(once["layer_norm"], twice["layer_norm"], rtol=0.03)
@@ -101,7 +109,7 @@ class Lazy(torch.utils.data.Dataset):
 def test_a_full_pass_is_skipped_only_where_it_is_dear():
     huge = capture(zoo.mlp(), Lazy(2 * 10**9), n_draws=50, examples=100)
     assert huge.attrs["reference_reason"] == measure.FULL_PASS_IS_DEAR
-    assert huge["batch"].max() > 10**9
+    assert sgn.attribute(huge).examples.index.max() == huge["batch"].max() > 10**9
     assert capture(zoo.mlp(), Lazy(2000), n_draws=5).attrs["reference"] == "full"
 
 
