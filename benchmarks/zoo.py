@@ -32,7 +32,7 @@ def main() -> None:
         for name, model, data in jobs():
             options = {"batch_size": 6, "n_draws": n_draws, "rng": 0}
             capture = partial(sgn.capture_noise, model, nn.CrossEntropyLoss(), data, **options)
-            capture(n_draws=2)  # loads what is imported lazily
+            capture()  # loads what is imported lazily
             auto, loop = best_of(capture, partial(capture, method="loop"), seconds=0.7)
             ratios[name] = auto / loop
         worst = max(ratios, key=ratios.__getitem__)

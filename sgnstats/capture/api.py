@@ -56,8 +56,9 @@ def capture_noise(
         ``loss_fn(output, target)``, such as ``nn.CrossEntropyLoss()``. None if the output is the
         loss, or a mapping that holds it under ``"loss"``.
     data
-        ``(X, y)``, a mapping of arrays, a Dataset, a DataLoader, a PyG ``Data`` (batches of the
-        nodes in ``train_mask``) or a PyG dataset. A DataLoader's sampler is followed.
+        ``(X, y)``, a mapping of arrays, a Dataset, a DataLoader, a PyG ``Data`` or ``HeteroData``
+        (batches of the nodes in ``train_mask``, or of the links in ``edge_label_index``) or a PyG
+        dataset. A DataLoader's sampler is followed.
     batch_size
         One size, or several, which share the set-up and add a ``batch_size`` dimension. By
         default a DataLoader's own, otherwise 64.
@@ -71,13 +72,15 @@ def capture_noise(
         Whether a batch may repeat an example. By default not, unless a DataLoader's sampler does.
     forward
         ``forward(model, batch) -> (output, target)`` for a model with its own calling
-        convention. For a ``Data``, the batch is a tensor of node ids.
+        convention. For a ``Data``, the batch is a tensor of node ids or link numbers.
     method
         ``"auto"``, ``"gram"``, ``"factored"``, ``"vectorised"`` or ``"loop"``. Naming a path that
-        does not apply is an error.
+        does not apply is an error. For draws that can be neither shared nor kept, ``"auto"`` takes
+        one pass each and states the small error of that; a named path takes two.
     reference
         What is subtracted: the full-data gradient (``"full"``) or the mean of the drawn
-        gradients (``"draws"``). ``"auto"`` takes ``"full"`` where it is shown to be exact.
+        gradients (``"draws"``). ``"auto"`` takes ``"full"`` where it is shown to be exact
+        and does not cost far more than the draws.
     n_projections
         Also return the noise along so many uniformly random unit vectors.
     coordinates

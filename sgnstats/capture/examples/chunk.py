@@ -66,6 +66,10 @@ class Chunk:
     def take(self, examples: Tensor) -> "Chunk":
         return Chunk(len(examples), {i: part.take(examples) for i, part in self.gradients.items()})
 
+    def scaled(self, factors: Tensor) -> "Chunk":
+        """Each example's gradient times its factor."""
+        return Chunk(self.n, {i: part.scaled(factors) for i, part in self.gradients.items()})
+
     def gram(self, problem: Problem, dtype: torch.dtype) -> Tensor:
         """gᵢ · gⱼ for all pairs and over all layers, in float64."""
         gram = problem.empty(self.n, self.n, dtype=torch.float64).zero_()

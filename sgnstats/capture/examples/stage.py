@@ -78,7 +78,7 @@ class _Stage:
         job = self.job
         shared = self.measurement.shared
         if shared is not None and np.isin(job.sample.order, shared.positions).all():
-            yield partial(self._terms_from_gram if job.findings.uneven else self._from_path, shared)
+            yield partial(self._terms_from_path if job.findings.uneven else self._from_path, shared)
         if self.measurement.local is not None and not self.is_separable:
             yield partial(self._from_local, self.measurement.local)
         quickest = terms.by_receptive_fields if self.problem.source.one_graph else terms.by_layers
@@ -105,16 +105,26 @@ class _Stage:
         sample = self.job.sample
         places = np.searchsorted(shared.positions, sample.order)
         positions = torch.as_tensor(places, device=self.problem.device)
-        if shared.products is not None:
-            has_reference = self.job.reference == "full"
-            summary = from_gram(shared.products, positions, sample, has_reference=has_reference)
-        else:
-            tally = self._tally(sample)
-            for chunk in self._chunks_of(shared.blocks, positions):
-                tally.add(chunk)
-            summary = tally.summary()
+        summary = self._summary(shared, positions, None)
         how = "ghost norms" if shared.is_from_layers else "one by one"
         return _examples(sample, [summary], f"own gradients, {how}")
+
+    def _summary(
+        self, shared: SharedGradients, positions: Tensor, shares: Tensor | None
+    ) -> Summary:
+        """Of the path's gradients at these places, each times its share."""
+        sample = self.job.sample
+        if shared.products is not None:
+            has_reference = self.job.reference == "full"
+            return from_gram(
+                shared.products, positions, sample, has_reference=has_reference, shares=shares
+            )
+        tally = self._tally(sample)
+        start = 0
+        for chunk in self._chunks_of(shared.blocks, positions):
+            tally.add(chunk if shares is None else chunk.scaled(shares[start : start + chunk.n]))
+            start += chunk.n
+        return tally.summary()
 
     def _chunks_of(self, blocks: dict[int, Held], positions: Tensor) -> Iterator[Chunk]:
         budget = self.job.request.budget
@@ -140,11 +150,11 @@ class _Stage:
                 chunk.gradients[i] = pairs.take(part) if i in kept else pairs.take(part).dense()
             yield chunk
 
-    def _terms_from_gram(self, shared: SharedGradients) -> Examples:
+    def _terms_from_path(self, shared: SharedGradients) -> Examples:
         """In a real batch, b times an example's term is its own gradient times b wᵢ / Σ w."""
         job = self.job
         sample = job.sample
-        if shared.products is None or self.problem.accumulate > 1 or sample.drawn is not None:
+        if self.problem.accumulate > 1 or sample.drawn is not None:
             raise NotApplicable("the path's gradients are not those of real batches")
         device = self.problem.device
         positions = torch.as_tensor(np.searchsorted(shared.positions, sample.order), device=device)
@@ -153,14 +163,12 @@ class _Stage:
             real = np.array(sample.real_batches(like, is_first_size=k == 0))
             if not np.isin(real, shared.positions).all():
                 raise NotApplicable("the path has not met all examples of the real batches")
-            weights = shared.products.centred.new_ones(real.shape)
+            weights = torch.ones(real.shape, dtype=torch.float64, device=device)
             if shared.weights is not None:
                 places = torch.as_tensor(np.searchsorted(shared.positions, real), device=device)
                 weights = shared.weights[places]
             shares = (weights / weights.mean(1, keepdim=True)).nan_to_num(0).flatten()
-            summaries.append(
-                from_gram(shared.products, positions, sample, shares=shares[: len(positions)])
-            )
+            summaries.append(self._summary(shared, positions, shares[: len(positions)]))
         assert job.findings.uneven is not None
         whole = "a summed batch" if job.findings.uneven.is_summed else "a batch"
         how = "ghost norms" if shared.is_from_layers else "one by one"

@@ -10,7 +10,8 @@ and |dₖ|² is known exactly. The rest comes from sketches S of the dⱼ:
     |Uₖ|² ≈ aₖ² (|dₖ|² - |Sdₖ|²) + |SUₖ|².
 
 Since |eₖ| is about |U| / √k, the relative error of a norm is about 1 / √(ks) for s buckets. So the
-first few draws are computed again, exactly, and so is the largest.
+first few draws are computed again, exactly, and so is the largest. After a huge draw, eₖ stays
+large for long, so any draw whose error could pass 1% is computed again as well.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,7 +24,7 @@ from torch import Tensor
 from sgnstats.capture.paths.job import Job
 from sgnstats.capture.paths.sketch import Sketch
 from sgnstats.capture.request import Draws
-from sgnstats.tensors.rows import squared_norms, squared_norms_of_parts
+from sgnstats.tensors.rows import pieces, squared_norms, squared_norms_of_parts
 
 # From batches and the number of the first: each draw's gradient by parameter, and its loss.
 PartStream = Callable[[np.ndarray, int], Iterator[tuple[list[Tensor], Tensor]]]
@@ -33,6 +34,7 @@ _SKETCH_BYTES = 1.6e8  # for all draws
 _MOST_BUCKETS = 1 << 20
 _MOST_LARGEST = 8  # draws that may in turn prove to be the largest
 _STANDARD_ERRORS = 3
+_MOST_ERROR = 0.01  # of a norm, at so many standard errors
 _SAME = 1e-3  # of the noise, by which a repeated draw's sketch may differ
 
 
@@ -115,15 +117,19 @@ class _OnePass:
             if job.request.is_lean:
                 parts.clear()
         later = self._share_mean(count)
-        errors = self._errors(squares, rates)
-        self._finish(sketches, squares, rates, later)
-        errors /= 2 * squares.sum(1)
+        # Every sketch holds the rounding of the largest step that the mean has taken.
+        unit = torch.finfo(torch.bfloat16 if problem.is_half else problem.dtype).eps
+        steps = squares.sum(1).nan_to_num(0, 0, 0) * rates.double().square()
+        rounding = unit**2 * max(n_draws, 256) * (squared_norms(self.mean[None])[0] + steps.sum())
+        errors = self._finish(sketches, squares, rates, later)
         is_finite = rates > 0
         squares[~is_finite] = torch.inf
         sums = torch.cat([features[is_finite].sum(0), count[None]])
         job.request.team.add_up(sums)
         features -= sums[:-1] / sums[-1]
-        error, is_repeatable = self._repeat_some(sketches, squares, errors)
+        errors = errors.nan_to_num(0).masked_fill(~is_finite, 0)
+        is_repeatable = self._repeat_some(sketches, squares, errors, rounding)
+        error = _STANDARD_ERRORS * max(errors.tolist(), default=0.0)
         return Draws(
             squares=problem.parameters.by_layer(squares),
             features=features,
@@ -154,66 +160,58 @@ class _OnePass:
         team.add_up(self.mean.mul_(count / total))
         return self._sketch_of_mean() - before
 
-    def _errors(self, squares: Tensor, rates: Tensor) -> Tensor:
-        """From the |dₖ|², the standard error of each estimate of |Uₖ|².
+    def _finish(self, sketches: Tensor, squares: Tensor, rates: Tensor, later: Tensor) -> Tensor:
+        """From Sdₖ and |dₖ|² to SUₖ and |Uₖ|², in place. ``later`` is Seₖ of the last draw.
 
-        A parameter with s buckets adds the variance (4 |dₖ|²|eₖ|² + 2 |eₖ|⁴) / s. The dⱼ are
-        uncorrelated, so |eₖ|² is about Σ |dⱼ|² / j².
+        Returns each norm's relative standard error. A parameter with s buckets adds the variance
+        (4 |dₖ|²|eₖ|² + 2 |eₖ|⁴) / s to |Uₖ|².
         """
-        is_sketched = [span.stop - span.start > self.sketch.n_buckets for span in self.spans]
-        own = squares[:, is_sketched].nan_to_num(0, 0, 0) * (rates > 0)[:, None]
-        terms = own * rates[:, None].square()
-        later = terms.flip(0).cumsum(0).flip(0) - terms
-        return ((4 * own * later + 2 * later.square()).sum(1) / self.sketch.n_buckets).sqrt()
-
-    def _finish(self, sketches: Tensor, squares: Tensor, rates: Tensor, later: Tensor) -> None:
-        """From Sdₖ and |dₖ|² to SUₖ and |Uₖ|², in place. ``later`` is Seₖ of the last draw."""
         widths = [span.stop - span.start for span in self.sketch.spans]
+        is_sketched = [span.stop - span.start > self.sketch.n_buckets for span in self.spans]
         own = squared_norms_of_parts(sketches, widths)
-        for sketch, rate in zip(reversed(sketches.unbind()), rates.flip(0), strict=True):
-            later += sketch * rate
-            sketch -= later
+        variances = torch.empty_like(squares)
+        for part in reversed(pieces(len(sketches), sketches.shape[1], sketches)):
+            ahead = torch.empty_like(sketches[part])  # the Seₖ
+            for draw in reversed(range(part.start, part.stop)):
+                ahead[draw - part.start] = later
+                later += sketches[draw] * rates[draw]
+                sketches[draw] -= later
+            ahead = squared_norms_of_parts(ahead, widths)
+            variances[part] = (4 * squares[part] + 2 * ahead) * ahead / self.sketch.n_buckets
         squares.sub_(own).mul_((1 - rates[:, None].double()).square())
         squares.add_(squared_norms_of_parts(sketches, widths)).clamp_(min=0)
+        return variances[:, is_sketched].sum(1).sqrt() / (2 * squares.sum(1))
 
     def _repeat_some(
-        self, sketches: Tensor, squares: Tensor, standard: Tensor
-    ) -> tuple[float, bool]:
-        """Make the first draws and the largest exact.
+        self, sketches: Tensor, squares: Tensor, errors: Tensor, rounding: Tensor
+    ) -> bool:
+        """Make exact the first draws, the doubtful ones and the largest, and their ``errors`` 0.
 
-        Returns the relative error that the other norms are unlikely to pass, from their
-        ``standard`` errors or from those just seen; and whether each draw came out as before.
+        Returns whether each came out as it had before, up to the squared distance ``rounding``.
         """
-        n_first = min(max(ceil(_REPEATED * len(squares)), 2), len(squares))
-        errors = {}
         is_repeatable = True
+        repeated = set()
 
-        def repeat(start: int, stop: int) -> None:
+        def repeat(draw: int) -> None:
             nonlocal is_repeatable
-            again = self.stream(self.batches[start:stop], self.job.share.start + start)
-            for draw, (parts, _) in enumerate(again, start):
-                buckets = self.mean.new_zeros(self.sketch.size)
-                exact = self._centred(parts, buckets, None)
-                parts.clear()
-                errors[draw] = 0.0
-                if not bool(squares[draw].isfinite().all()):
-                    continue
-                distance = squared_norms((buckets - sketches[draw])[None])[0]
-                if distance <= _SAME**2 * exact.sum() + rounding:
-                    ratio = squares[draw].sum() / exact.sum()
-                    errors[draw] = float((ratio.sqrt() - 1).abs().nan_to_num(0, 0))
-                    squares[draw] = exact
-                else:  # another draw in the place of a large one would censor the tail
-                    is_repeatable = False
+            repeated.add(draw)
+            ((parts, _),) = self.stream(self.batches[draw : draw + 1], self.job.share.start + draw)
+            buckets = self.mean.new_zeros(self.sketch.size)
+            exact = self._centred(parts, buckets, None)
+            distance = squared_norms((buckets - sketches[draw])[None])[0]
+            if distance <= _SAME**2 * exact.sum() + rounding:
+                squares[draw] = exact
+                errors[draw] = 0
+            else:  # another draw in the place of a large one would censor the tail
+                is_repeatable = False
 
-        unit = torch.finfo(torch.bfloat16 if self.job.problem.is_half else self.mean.dtype).eps
-        rounding = unit**2 * max(len(squares), 256) * squared_norms(self.mean[None])[0]
-        repeat(0, n_first)
-        for _ in range(_MOST_LARGEST if len(squares) else 0):
-            largest = int(squares.sum(1).nan_to_num(0, 0, 0).argmax())
-            if largest in errors:
+        is_due = errors > _MOST_ERROR / _STANDARD_ERRORS
+        is_due[: max(ceil(_REPEATED * len(squares)), 2)] = True
+        for draw in (is_due & squares.isfinite().all(1)).nonzero().flatten().tolist():
+            repeat(draw)
+        for _ in range(_MOST_LARGEST):
+            totals = squares.sum(1).nan_to_num(0, 0, 0)
+            if not bool(totals.any()) or (largest := int(totals.argmax())) in repeated:
                 break
-            repeat(largest, largest + 1)
-        seen = [error for draw, error in errors.items() if draw >= n_first - 1]
-        expected = _STANDARD_ERRORS * standard[n_first:].nan_to_num(0, 0, 0)
-        return max([*seen, *expected.tolist()], default=0.0), is_repeatable
+            repeat(largest)
+        return is_repeatable

@@ -51,6 +51,9 @@ class Dense:
     def take(self, examples: Tensor | slice) -> "Dense":
         return Dense(self.values[examples])
 
+    def scaled(self, factors: Tensor) -> "Dense":
+        return Dense(self.values * factors[:, None].to(self.values.dtype))
+
     def to(self, dtype: torch.dtype) -> "Dense":
         return Dense(self.values.to(dtype))
 

@@ -114,6 +114,10 @@ class Ghost:
 
         return Ghost([Outer(zeros(t.left), zeros(t.right)) for t in self.terms], self.n_rows)
 
+    def scaled(self, factors: Tensor) -> "Ghost":
+        column = factors[:, None, None].to(self.terms[0].right.dtype)
+        return Ghost([Outer(term.left, term.right * column) for term in self.terms], self.n_rows)
+
     def to(self, dtype: torch.dtype) -> "Ghost":
         terms = [
             Outer(term.left if term.has_tokens else term.left.to(dtype), term.right.to(dtype))

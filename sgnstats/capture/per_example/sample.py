@@ -68,10 +68,14 @@ def choose_examples(request: Request, reference: str) -> ExampleSample:
         order = stream
     gradient_bytes = problem.parameters.size * problem.dtype.itemsize
     room = min(request.budget // (_COPIES * gradient_bytes), _LARGEST_GROUP)
-    if request.is_lean:  # a leading direction would take as much memory as a gradient
+    if request.is_lean:  # a leading direction, or a group, would take as much memory as a gradient
         room = 0
     return ExampleSample(
-        order=order[:wanted], stream=stream, drawn=drawn, group_size=max(room, 2), n_largest=room
+        order=order[:wanted],
+        stream=stream,
+        drawn=drawn,
+        group_size=1 if request.is_lean else max(room, 2),
+        n_largest=room,
     )
 
 

@@ -56,6 +56,10 @@ class Tabled:
         )
         return Tabled(taken, self._kernels)
 
+    def scaled(self, factors: Tensor) -> "Tabled":
+        left = self.product.left * factors[self.product.example, None].to(self.product.left.dtype)
+        return Tabled(replace(self.product, left=left), self._kernels)
+
     def to(self, dtype: torch.dtype) -> "Tabled":
         product = self.product
         return Tabled(

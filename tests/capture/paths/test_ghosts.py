@@ -140,7 +140,7 @@ def test_ratios_share_their_work(name, method):
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("method", SHARED)
 def test_every_variable_of_a_ratio_is_the_loops(method, accumulate):
-    model, data = zoo.mlp(width=40), zoo.table(50)
+    model, data = tied_language_model(), zoo.tokens()
     loss_fn = nn.CrossEntropyLoss(torch.tensor([0.1, 1, 5.0], device=DEVICE))
     options = {"n_draws": 60, "batch_size": [4, 8], "n_projections": 3, "accumulate": accumulate}
     shared = capture(model, data, loss_fn, method=method, **options)

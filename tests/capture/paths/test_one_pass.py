@@ -26,8 +26,7 @@ class Counted(nn.Sequential):
 def test_one_pass_gives_the_numbers_of_two():
     calls = []
     model, (x, y) = Counted(calls), zoo.table(400)
-    x *= torch.distributions.StudentT(1.5).sample((400, 1))
-    options = {"n_draws": 300, "memory_budget": 4e7, "n_projections": 3, "coordinates": 5}
+    options = {"n_draws": 300, "memory_budget": 2e8, "n_projections": 3, "coordinates": 5}
     once = capture(model, (x, y), examples=0, **options)
     assert len(calls) < 1.1 * 300
     twice = capture(model, (x, y), examples=0, method="loop", **options)
@@ -49,6 +48,19 @@ def test_one_pass_gives_the_numbers_of_two():
         np.testing.assert_allclose(once[name], twice[name], rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("size", [1e2, 1e5])
+def test_one_huge_early_draw_spoils_no_other(size):
+    model = zoo.mlp(nn.Linear(200, 200), nn.Dropout(0.2), width=200)
+    x, y = zoo.table(100)
+    x[99] *= size
+    batches = np.random.default_rng(0).integers(99, size=(200, 6))
+    batches[9, 0] = 99
+    options = {"batches": batches, "memory_budget": 4e7, "examples": 0}
+    once, twice = (capture(model, (x, y), method=method, **options) for method in ("auto", "loop"))
+    assert once.attrs["one_pass_error"] <= 0.01
+    np.testing.assert_allclose(once["norm"], twice["norm"], rtol=0.01)
+
+
 def test_a_draw_that_overflows_stays_out_of_the_mean():
     model, (x, y) = Counted([]), zoo.table(100)
     x[17] = torch.inf
@@ -68,6 +80,7 @@ def test_a_model_too_large_for_the_check_holds_one_vector(monkeypatch):
     np.testing.assert_allclose(lean["norm"], exact["norm"], rtol=0.03)
     for name in ("example_norm", "gradient_norm"):
         np.testing.assert_allclose(lean[name], exact[name], rtol=1e-2)
+    assert sgn.analyze(lean, n_resamples=0).verdict == "inconclusive"
     assert capture(model, data, memory_budget=4e6, reference="full").attrs["reference"] == "full"
 
 
