@@ -1,5 +1,6 @@
 import os
 import socket
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy import signal
 from typer.testing import CliRunner
 
 from sgnstats.cli import app
+from tests import device, standin
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -42,6 +44,12 @@ def no_network(request, monkeypatch):
         return lookup(host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture(autouse=True)
+def rules_of_the_device():
+    with standin.as_mps() if device.NAME == "standin-mps" else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,13 @@
 """The plain float64 autograd loop that every capture is compared with."""
 
 import copy
-import os
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
 import sgnstats as sgn
-
-DEVICE = torch.device(os.environ.get("SGNSTATS_TEST_DEVICE", "cpu"))
-IS_DEVICE = DEVICE.type != "cpu"
+from tests.device import DEVICE
 
 
 def wide(value):

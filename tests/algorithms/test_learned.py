@@ -15,7 +15,8 @@ from sgnstats.algorithms.networks import LoopyBelief
 from sgnstats.workloads.gnns import graph_net
 from sgnstats.workloads.settings import parse_settings
 from sgnstats.workloads.trainer import evaluate, fit, run_workload
-from tests.oracle import DEVICE, wide
+from tests.device import DEVICE
+from tests.oracle import wide
 
 SMALL = {
     "width": 8,

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import sgnstats as sgn
-from tests.oracle import DEVICE
+from tests.device import DEVICE
 
 CE = nn.CrossEntropyLoss()
 PATHS = ["gram", "factored", "vectorised", "loop"]

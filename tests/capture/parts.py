@@ -21,7 +21,7 @@ from torch_geometric import nn as graph_nn
 from torch_geometric.data import Batch, Data
 
 from tests.capture.zoo import Net
-from tests.oracle import DEVICE
+from tests.device import DEVICE
 
 N_FEATURES = 6
 N_OUTPUTS = 3

@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.capture import zoo
 from tests.capture.calls import PATHS, capture
-from tests.oracle import DEVICE
+from tests.device import DEVICE
 
 
 @pytest.mark.parametrize("method", PATHS)

@@ -20,7 +20,8 @@ from sgnstats.capture.trace import dependence, separability
 from tests.capture import zoo
 from tests.capture.calls import CE, capture
 from tests.capture.per_example.test_graphs import graph, on_edges
-from tests.oracle import DEVICE, check
+from tests.device import DEVICE
+from tests.oracle import check
 
 
 def others(h):

@@ -21,7 +21,7 @@ import torch
 
 import sgnstats as sgn
 from tests.capture import parts
-from tests.oracle import DEVICE, IS_DEVICE
+from tests.device import DEVICE, IS_DEVICE
 
 N_FEW = 60
 N_MANY = 2000

@@ -17,7 +17,8 @@ from torch_geometric.loader import DataLoader as GraphLoader
 
 from tests.capture import zoo
 from tests.capture.calls import CE, PATHS, capture
-from tests.oracle import DEVICE, check, noise_vectors
+from tests.device import DEVICE
+from tests.oracle import check, noise_vectors
 
 needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="SGNSTATS_TEST_DEVICE is not cuda")
 

@@ -12,7 +12,8 @@ from torch_geometric.data import Data
 
 import sgnstats as sgn
 from tests.capture import zoo
-from tests.oracle import DEVICE, gradients, noise_vectors
+from tests.device import DEVICE
+from tests.oracle import gradients, noise_vectors
 
 CE = nn.CrossEntropyLoss()
 PATHS = ["gram", "factored", "vectorised", "loop"]

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 import sgnstats as sgn
 from tests.capture.training import CE, OPTIONS, assert_identical, network, table
-from tests.oracle import DEVICE
+from tests.device import DEVICE
 
 lightning = pytest.importorskip("lightning.pytorch")
 NoiseCallback = pytest.importorskip("sgnstats.capture.lightning").NoiseCallback

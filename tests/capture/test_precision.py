@@ -7,7 +7,8 @@ from torch import nn
 
 from tests.capture import zoo
 from tests.capture.calls import CE, PATHS, capture
-from tests.oracle import DEVICE, check, noise_vectors
+from tests.device import DEVICE
+from tests.oracle import check, noise_vectors
 
 
 @pytest.mark.parametrize("method", PATHS)

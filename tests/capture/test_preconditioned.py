@@ -21,7 +21,8 @@ from tests.capture.calls import CE, PATHS, capture
 from tests.capture.examples.oracle import assert_examples, seeded_order, terms_in_order
 from tests.capture.paths.test_local import LOCAL, on_host, sparse_graph
 from tests.capture.per_example.test_graphs import graph, on_edges
-from tests.oracle import DEVICE, by_parameter, check, gradients, scaling
+from tests.device import DEVICE
+from tests.oracle import by_parameter, check, gradients, scaling
 
 
 def stepped(model, optimizer=None):

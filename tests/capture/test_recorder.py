@@ -8,7 +8,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import sgnstats as sgn
 from tests.capture.training import CE, OPTIONS, assert_identical, network, table
-from tests.oracle import DEVICE, gradients
+from tests.device import DEVICE
+from tests.oracle import gradients
 
 
 class Jittered(Dataset):

@@ -14,7 +14,7 @@ from sgnstats.capture.isolation import Isolation
 from sgnstats.stats.scale.api import noise_scale
 from sgnstats.stats.tails.verdict import inconclusive
 from tests.capture.training import CE, assert_identical, network, table
-from tests.oracle import DEVICE
+from tests.device import DEVICE
 
 SMALL = {"n_draws": 4, "rng": 0, "examples": 0}
 

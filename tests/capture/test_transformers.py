@@ -13,7 +13,8 @@ from torch.utils.data import IterableDataset, SequentialSampler
 
 import sgnstats as sgn
 from tests.capture.training import CE, OPTIONS, assert_identical, network, table
-from tests.oracle import DEVICE, gradients
+from tests.device import DEVICE
+from tests.oracle import gradients
 
 transformers = pytest.importorskip("transformers")
 NoiseCallback = pytest.importorskip("sgnstats.capture.transformers").NoiseCallback

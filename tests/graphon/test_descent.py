@@ -10,8 +10,8 @@ from scipy import special, stats
 
 import sgnstats as sgn
 from sgnstats import graphon
+from tests.device import DEVICE
 from tests.graphon.test_objectives import symmetric
-from tests.oracle import DEVICE
 
 EDGE, STAR, TRIANGLE = map(
     graphon.density, (nx.path_graph(2), nx.path_graph(3), nx.complete_graph(3))

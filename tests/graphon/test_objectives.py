@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import sgnstats as sgn
 from sgnstats import graphon
 from sgnstats.graphon import contraction
-from tests.oracle import DEVICE
+from tests.device import DEVICE
 
 PATTERNS = [
     nx.complete_graph(2),

@@ -9,7 +9,8 @@ import sgnstats as sgn
 from sgnstats.workloads.gnns import MeanResidualLayer, TwoMlpLayer
 from sgnstats.workloads.settings import parse_settings
 from sgnstats.workloads.trainer import run_workload
-from tests.oracle import DEVICE, noise_vectors
+from tests.device import DEVICE
+from tests.oracle import noise_vectors
 
 QUICK = {"n_steps": 40, "n_draws": 20, "device": str(DEVICE)}
 

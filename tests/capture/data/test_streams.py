@@ -18,7 +18,8 @@ import sgnstats as sgn
 from sgnstats.capture.data.frozen import Freezer
 from sgnstats.capture.data.repeats import goes_round, numbered
 from tests.capture.training import CE
-from tests.oracle import DEVICE, gradients, noise_vectors
+from tests.device import DEVICE
+from tests.oracle import gradients, noise_vectors
 
 X = torch.randn(400, 4, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(400) % 3

@@ -23,7 +23,7 @@ from sgnstats.capture.isolation import Isolation, copies
 from sgnstats.capture.isolation.snapshots import TensorSnapshot
 from tests.capture import zoo
 from tests.capture.calls import CE, assert_as_backward, capture
-from tests.oracle import DEVICE
+from tests.device import DEVICE
 
 
 @pytest.mark.parametrize("method", ["auto", "gram"])

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import sgnstats as sgn
-from tests.oracle import DEVICE, gradients
+from tests.device import DEVICE
+from tests.oracle import gradients
 
 CE = nn.CrossEntropyLoss()
 

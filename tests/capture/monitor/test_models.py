@@ -15,7 +15,8 @@ from tests.capture import zoo
 from tests.capture.examples.oracle import hooked_terms
 from tests.capture.monitor.runs import CE, assert_step, by_parameter, own_gradients, watched
 from tests.capture.zoo import Net
-from tests.oracle import DEVICE, IS_DEVICE, gradients
+from tests.device import DEVICE, IS_DEVICE
+from tests.oracle import gradients
 
 
 def vision_transformer():

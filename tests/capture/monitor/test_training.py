@@ -24,7 +24,8 @@ from tests.capture.monitor.runs import (
 from tests.capture.monitor.test_models import LowRank
 from tests.capture.training import network
 from tests.capture.zoo import Net
-from tests.oracle import DEVICE, gradients
+from tests.device import DEVICE
+from tests.oracle import gradients
 
 BACKWARD = torch.autograd.backward
 

@@ -13,7 +13,8 @@ from sgnstats.capture.per_example.ghost import Ghost, Outer
 from tests.capture import zoo
 from tests.capture.calls import CE, capture
 from tests.capture.per_example.test_graphs import graph, molecules
-from tests.oracle import DEVICE, check
+from tests.device import DEVICE
+from tests.oracle import check
 
 SHARED = ["gram", "factored"]
 

@@ -19,7 +19,8 @@ from sgnstats.capture.data.neighbours import Sampler
 from sgnstats.capture.local import rows as local_rows
 from tests.capture import zoo
 from tests.capture.calls import CE, capture
-from tests.oracle import DEVICE, IS_DEVICE, check
+from tests.device import DEVICE, IS_DEVICE
+from tests.oracle import check
 
 N = 1500
 LOCAL = "its receptive field"

@@ -13,7 +13,8 @@ from torch_geometric.utils import to_dense_adj
 
 import sgnstats as sgn
 from tests.capture import zoo
-from tests.oracle import DEVICE, check
+from tests.device import DEVICE
+from tests.oracle import check
 
 CE = nn.CrossEntropyLoss()
 

@@ -10,7 +10,8 @@ from torch import nn
 
 import sgnstats as sgn
 from tests.capture import zoo
-from tests.oracle import DEVICE, check
+from tests.device import DEVICE
+from tests.oracle import check
 
 CE = nn.CrossEntropyLoss()
 PATHS = ["gram", "factored", "vectorised", "loop"]

@@ -12,7 +12,7 @@ import sgnstats as sgn
 from benchmarks.planted import mirror, planted
 from sgnstats import graphon
 from sgnstats.workloads.mantel import mantel_objective
-from tests.oracle import DEVICE
+from tests.device import DEVICE
 
 
 @given(st.integers(0, 2**32), st.integers(5, 40), st.integers(5, 40), st.integers(0, 2))
