@@ -45,7 +45,7 @@ def capture_noise(
     accumulate: int = 1,
     loss_scale: float = 1.0,
     dtype: torch.dtype | None = None,
-    memory_budget: float = 4e9,
+    memory_budget: float | None = None,
     distributed: bool = True,
 ) -> xr.Dataset:
     """Measure the gradient noise of a model at its current weights, in its current mode.
@@ -126,7 +126,8 @@ def capture_noise(
         ``torch.float64`` measures with float64 copies of the weights. By default that happens only
         where float32 would lose the fourth digit.
     memory_budget
-        Bytes that may be used beyond the model, the data and one ordinary backward pass.
+        Bytes that may be used beyond the model, the data and one ordinary backward pass. By
+        default 4 GB, or on CUDA half of the card's free memory.
     distributed
         Under ``torch.distributed``, split the draws between the ranks, all of which must call
         this with the same data. False measures on the calling rank alone.

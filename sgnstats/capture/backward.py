@@ -18,12 +18,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sgnstats.capture.errors import MissingInternal, NeedsTwins
 from sgnstats.capture.isolation import Isolation, Owner
-from sgnstats.capture.parameters import Parameters
+from sgnstats.capture.parameters import Parameters, Slots
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trace.graph import survey
 
 # One flat vector; or a list, which receives each parameter's own flat gradient without a copy.
-Out = Tensor | list[Tensor]
+Out = Tensor | Slots | list[Tensor]
 
 
 class Backward:
@@ -128,28 +128,36 @@ class Backward:
             for hook in list(internals.accumulation_hooks(parameter).values()):
                 hook(parameter)
 
+    @torch.no_grad()
     def collect(self, out: Out) -> None:
         """Write the gradient to ``out``. A complex entry is its real and its imaginary part."""
-        parts = []
-        for i, (tensor, span) in enumerate(
-            zip(self._parameters.tensors, self._parameters.spans, strict=True)
-        ):
-            gradient = tensor.grad
-            if i in self._arrived and _is_zero(gradient) and self._was_stepped(i):
-                gradient = self._sum_of_arrivals(i)
-                self.is_consumed = True
-            if gradient is None:
-                gradient = tensor.new_zeros(1, dtype=tensor.dtype.to_real())
-                gradient = gradient.expand(span.stop - span.start)
-            parts.append(_flat(gradient))
-            tensor.grad = None
+        parameters = self._parameters
+        gradients = [self._taken(i) for i in range(len(parameters.tensors))]
         self._may_be_consumed = self.is_consumed or (self._may_be_consumed and not self._arrived)
         self._arrived.clear()
+        if isinstance(out, Slots):
+            out.fill(gradients)
+            return
+        parts = [
+            _zeros(tensor, width) if gradient is None else gradient.reshape(-1)
+            for gradient, tensor, width in zip(
+                gradients, parameters.tensors, parameters.widths, strict=True
+            )
+        ]
         if isinstance(out, list):
             out[:] = [part.detach() for part in parts]
-            return
-        with torch.no_grad():
+        else:
             torch.cat(parts, out=out)
+
+    def _taken(self, i: int) -> Tensor | None:
+        """One parameter's gradient, dense and real, which leaves its ``.grad``."""
+        tensor = self._parameters.tensors[i]
+        gradient = tensor.grad
+        if i in self._arrived and _is_zero(gradient) and self._was_stepped(i):
+            gradient = self._sum_of_arrivals(i)
+            self.is_consumed = True
+        tensor.grad = None
+        return None if gradient is None else _dense_and_real(gradient)
 
     def _was_stepped(self, i: int) -> bool:
         """Whether a hook took a step with the gradient, and did not merely discard it."""
@@ -161,13 +169,15 @@ class Backward:
         return sum(others, first)
 
 
-def _flat(gradient: Tensor) -> Tensor:
+def _dense_and_real(gradient: Tensor) -> Tensor:
     if gradient.layout != torch.strided:
         gradient = gradient.to_dense()
-    if gradient.is_complex():
-        gradient = torch.view_as_real(gradient.resolve_conj())
-    return gradient.reshape(-1)
+    return torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
+
+
+def _zeros(like: Tensor, width: int) -> Tensor:
+    return like.new_zeros(1, dtype=like.dtype.to_real()).expand(width)
 
 
 def _is_zero(gradient: Tensor | None) -> bool:
-    return gradient is None or not bool(_flat(gradient).any())
+    return gradient is None or not bool(_dense_and_real(gradient).any())

@@ -213,9 +213,8 @@ class Check:
             if self.request.is_lean:  # its draws were plain passes, and it has repeated some
                 continue
             for draw in self._chosen(draws, is_first_size=k == 0):
-                local = measurement.local
-                if local is not None and local.is_random:
-                    with local.same_masks(batches, draw):
+                if measurement.same_masks is not None:
+                    with measurement.same_masks(batches, draw):
                         plain = plain_pass(self.request, batches, draw)
                 else:
                     is_first = k == 0 and draw == 0
@@ -293,7 +292,7 @@ class Check:
         allowed = np.hstack([of_total, 5 * self._tolerance * scales[:, 1:] + slack])
         excess = float((errors / allowed).max()) if np.isfinite(errors).all() else inf
         if self.request.n_features:
-            features = self.request.features(noise[None])[0].double()
+            features = self.request.features(noise[None])[0]
             error = float((features - draws.features[draw]).abs().max())
             excess = max(excess, error / (max(_KINK, self._tolerance) * plain[0] + floor))
         return excess
@@ -301,7 +300,7 @@ class Check:
 
 def _with_total(layer_squares: Tensor) -> np.ndarray:
     """The norm over all layers, and then that of each."""
-    squares = layer_squares.cpu().numpy()
+    squares = layer_squares.cpu().double().numpy()
     return np.sqrt([squares.sum(), *squares])
 
 

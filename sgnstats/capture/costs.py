@@ -5,12 +5,18 @@ matter. The host's rates are those of two AVX2 cores; the accelerator's are nomi
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from sgnstats.capture.trace.tape import Work
+
+# NVIDIA's programming guide, "Arithmetic Instructions": the data-centre cards of these compute
+# capabilities multiply in float64 at half their float32 rate, and the others at down to 1/64.
+_QUICK_IN_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
+_SLOW_FLOAT64 = 64
 
 
 class Shape(NamedTuple):
@@ -62,13 +68,21 @@ class Costs:
 
     operator: float  # launching one
     product: float  # a multiply-add in a matrix product
+    wide_product: float  # the same in float64
     sparse_product: float  # a multiply-add in a weighted sum of rows
     element: float  # an entry streamed through memory
     lookup: float  # an entry read at random, or written to fresh memory
 
     @staticmethod
-    def on(device: torch.device) -> "Costs":
-        return _HOST if device.type == "cpu" else _ACCELERATOR
+    @cache
+    def on(device: torch.device, dtype: torch.dtype = torch.float32) -> "Costs":
+        """For numbers of ``dtype``. Float64 is twice the memory, and its products may be far slower."""
+        costs = _HOST if device.type == "cpu" else _ACCELERATOR
+        if device.type == "cuda" and not _has_quick_float64(device):
+            costs = replace(costs, wide_product=_SLOW_FLOAT64 * costs.product)
+        if dtype != torch.float64:
+            return costs
+        return replace(costs, product=costs.wide_product, element=2 * costs.element)
 
     def seconds(self, work: Work, times: float = 1) -> float:
         """A pass over ``times`` as many examples as ``work`` was counted on."""
@@ -123,7 +137,7 @@ class Costs:
     def gram_draw(self, n: int, batch_size: int) -> tuple[float, float]:
         """One draw from one Gram matrix: by look-ups, and by a product with counts."""
         by_lookups = batch_size**2 * 2 * self.lookup
-        by_counts = n * (2 * n * self.product + 3 * self.element)
+        by_counts = n * (n * self.wide_product + 3 * self.element)
         return by_lookups, by_counts
 
     def tabled_draw(self, shape: Shape, batch_size: int) -> float:
@@ -152,7 +166,23 @@ class Costs:
         return batch_size * (min(inner_products, outer_product) + gather)
 
 
-_HOST = Costs(operator=6e-6, product=1 / 70e9, sparse_product=1 / 15e9, element=0.4e-9, lookup=2e-9)
+def _has_quick_float64(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) in _QUICK_IN_FLOAT64
+
+
+_HOST = Costs(
+    operator=6e-6,
+    product=1 / 70e9,
+    wide_product=2 / 70e9,
+    sparse_product=1 / 15e9,
+    element=0.4e-9,
+    lookup=2e-9,
+)
 _ACCELERATOR = Costs(
-    operator=8e-6, product=1 / 15e12, sparse_product=1 / 300e9, element=5e-12, lookup=2e-11
+    operator=8e-6,
+    product=1 / 15e12,
+    wide_product=2 / 15e12,
+    sparse_product=1 / 300e9,
+    element=5e-12,
+    lookup=2e-11,
 )

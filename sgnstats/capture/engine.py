@@ -28,6 +28,7 @@ from sgnstats.capture.problem import Subject, isolated_problem
 from sgnstats.capture.ranks import Team
 from sgnstats.capture.request import Request, make_request
 from sgnstats.capture.result import UNREPEATABLE, Outcome, to_dataset
+from sgnstats.tensors.devices import float64_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +90,10 @@ def _in_enough_precision(attempt: Attempt) -> tuple[xr.Dataset, Outcome, str]:
 
 def _require_room_for_float64(attempt: Attempt) -> None:
     """Frozen weights are copied too, and may be far more than those that are measured."""
-    needed = 8 * sum(parameter.numel() for parameter in attempt.subject.model.parameters())
-    if needed > attempt.options.budget:
+    parameters = list(attempt.subject.model.parameters())
+    needed = 8 * sum(parameter.numel() for parameter in parameters)
+    budget = attempt.options.budget_on(float64_device(parameters[0].device))
+    if needed > min(attempt.team.gathered(budget)):
         raise MemoryError(f"its weights would take {gigabytes(needed)}, above memory_budget")
 
 

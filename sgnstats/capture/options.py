@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike
 from sgnstats._checks import choice, count, positive
 from sgnstats.capture.parameters import GroupBy
 from sgnstats.capture.preconditioner import Preconditioner
+from sgnstats.tensors.devices import spare_memory
 
 DEFAULT_BATCH_SIZE = 64
+DEFAULT_BUDGET = 4e9  # bytes
 METHODS = ("auto", "gram", "factored", "vectorised", "loop")
 
 
@@ -39,7 +41,15 @@ class Options:
     loss_scale: float
     dtype: torch.dtype | None
     budget: int  # bytes
+    is_budget_given: bool  # if not, a GPU's free memory sets the budget for what lies on it
     consume: bool
+
+    def budget_on(self, device: torch.device) -> int:
+        """The bytes for what lies on ``device``."""
+        spare = spare_memory(device)
+        if spare is None:
+            return self.budget
+        return min(self.budget, spare) if self.is_budget_given else spare
 
 
 def checked_options(given: dict[str, Any]) -> Options:
@@ -49,10 +59,9 @@ def checked_options(given: dict[str, Any]) -> Options:
     )
     if given["dtype"] not in (None, torch.float64):
         raise ValueError(f"dtype must be None or torch.float64, got {given['dtype']}.")
-    if not isinstance(given["memory_budget"], Real) or not float(given["memory_budget"]) > 0:
-        raise ValueError(
-            f"memory_budget must be a number of bytes, got {given['memory_budget']!r}."
-        )
+    budget = DEFAULT_BUDGET if given["memory_budget"] is None else given["memory_budget"]
+    if not isinstance(budget, Real) or not float(budget) > 0:
+        raise ValueError(f"memory_budget must be a number of bytes, got {budget!r}.")
     for name in ("loss_fn", "forward"):
         if given[name] is not None and not callable(given[name]):
             raise TypeError(f"{name} must be a function or None, got {type(given[name]).__name__}.")
@@ -86,7 +95,8 @@ def checked_options(given: dict[str, Any]) -> Options:
         accumulate=count("accumulate", given["accumulate"]),
         loss_scale=positive("loss_scale", given["loss_scale"]),
         dtype=given["dtype"],
-        budget=int(min(float(given["memory_budget"]), 2**62)),
+        budget=int(min(float(budget), 2**62)),
+        is_budget_given=given["memory_budget"] is not None,
         consume=given["consume"],
     )
 

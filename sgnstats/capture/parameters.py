@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import numpy as np
 import torch
@@ -17,6 +17,23 @@ from sgnstats.tensors.rows import squared_norms_of_parts
 
 _FEW_ENTRIES = 1 << 15
 GroupBy = str | int | Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Room for one flat gradient, which one operator can fill with those of all tensors."""
+
+    row: Tensor
+    parts: tuple[Tensor, ...]
+
+    def fill(self, gradients: list[Tensor | None]) -> None:
+        """None stands for zeros."""
+        is_present = [gradient is not None for gradient in gradients]
+        if not all(is_present):
+            self.row.zero_()
+        if any(is_present):
+            present = [gradient for gradient in gradients if gradient is not None]
+            torch._foreach_copy_(list(compress(self.parts, is_present)), present)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +54,11 @@ class Parameters:
         return self.spans[-1].stop
 
     @cached_property
+    def widths(self) -> list[int]:
+        """The places that each tensor takes."""
+        return [span.stop - span.start for span in self.spans]
+
+    @cached_property
     def places(self) -> dict[int, int]:
         """Each tensor's position among the parameters, by its id."""
         return {id(tensor): i for i, tensor in enumerate(self.tensors)}
@@ -52,18 +74,24 @@ class Parameters:
 
     @cached_property
     def _layer_of_entry(self) -> Tensor:
-        sizes = [span.stop - span.start for span in self.spans]
-        return torch.as_tensor(np.repeat(self.layer_of, sizes), device=self.tensors[0].device)
+        return torch.as_tensor(np.repeat(self.layer_of, self.widths), device=self.tensors[0].device)
 
     def layer_squares(self, rows: Tensor) -> Tensor:
-        """The squared norm of each flat row within each layer, in float64."""
+        """The squared norm of each flat row within each layer, in the wide type."""
         # Where launching operators is most of the time. A GPU would scatter in no fixed order.
         if rows.is_cpu and rows.numel() <= _FEW_ENTRIES:
             totals = rows.new_zeros(len(rows), len(self.layers), dtype=torch.float64)
             index = self._layer_of_entry.expand_as(rows)
             return totals.scatter_add_(1, index, rows.double().square())
-        widths = [span.stop - span.start for span in self.spans]
-        return self.by_layer(squared_norms_of_parts(rows, widths))
+        return self.by_layer(squared_norms_of_parts(rows, self.widths))
+
+    def slots(self, buffer: Tensor) -> list[Slots]:
+        """Each flat row of ``buffer``, with a view of it in the shape of each tensor."""
+        by_tensor = [
+            columns.unflatten(1, (1, *tensor.shape, *[2] * tensor.is_complex())).squeeze(1).unbind()
+            for tensor, columns in zip(self.tensors, buffer.split(self.widths, 1), strict=True)
+        ]
+        return list(map(Slots, buffer.unbind(), zip(*by_tensor, strict=True)))
 
     def by_layer(self, by_tensor: Tensor) -> Tensor:
         """From (row, tensor) to the sums as (row, layer)."""

@@ -104,9 +104,13 @@ def is_ill_conditioned(problem: Problem, findings: Findings, measurement: Measur
 
 
 def _has_doubtful_layer(problem: Problem, draws: Draws) -> bool:
-    mean_squares = problem.parameters.layer_squares(draws.reference[None])[0].cpu()
+    layer_squares = problem.parameters.layer_squares
+    mean_squares = layer_squares(draws.reference[None])[0].cpu()
     # On the host, since CUDA has no deterministic median along an axis.
     typical = draws.squares[:1001].cpu().nanmedian(0).values / draws.shrinkage**2
     size = torch.maximum(typical, mean_squares)
-    out_of_range = (size > 0) & ((size < _SMALLEST_SQUARE) | (size > _LARGEST_SQUARE))
+    has_gradient = size > 0
+    if not bool(has_gradient.all()):  # a square may have underflowed to nothing
+        has_gradient |= layer_squares(draws.reference.sign()[None])[0].cpu() > 0
+    out_of_range = has_gradient & ((size < _SMALLEST_SQUARE) | (size > _LARGEST_SQUARE))
     return bool((out_of_range | (mean_squares > _MEAN_OVER_NOISE**2 * typical)).any())

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgnstats.capture.backward import Out
 from sgnstats.capture.data.batches import is_ragged
 from sgnstats.capture.data.datasets import PADS
 from sgnstats.capture.errors import (
@@ -63,7 +64,7 @@ class KeptForward:
     target: Tensor
 
     def gradient(
-        self, positions: Tensor, out: Tensor, key: Key = (0,), *, magnified: float = 1
+        self, positions: Tensor, out: Out, key: Key = (0,), *, magnified: float = 1
     ) -> Tensor:
         """As :meth:`Problem.gradient`, but only the criterion and the backward pass run."""
         problem = self.problem
@@ -221,6 +222,17 @@ def has_parameter_hooks(problem: Problem) -> bool:
     )
 
 
+def record_batch(problem: Problem, batch: np.ndarray) -> Trace:
+    """One forward pass under the tape, without an analysis. Raises NotApplicable if it fails."""
+    positions = problem.source.index(batch)
+    try:
+        with problem.fresh_pass(), failures_as(NotApplicable, "no tape"):
+            fetched = problem.fetch(positions)
+            return _record(problem, positions, fetched, Tape(tensors_in(fetched)))
+    finally:
+        problem.isolation.learn()  # a forward pass without its backward pass may leave more behind
+
+
 def notice_one_graph(problem: Problem, batch: np.ndarray) -> None:
     """Examples may be mere ids, by which ``forward`` picks rows of one pass over a whole graph.
 
@@ -229,16 +241,11 @@ def notice_one_graph(problem: Problem, batch: np.ndarray) -> None:
     source = problem.source
     if source.one_graph or not source.holds_ids or is_ragged(batch):
         return
-    positions = source.index(batch)
     try:
-        with problem.fresh_pass(), failures_as(NotApplicable, "no tape"):
-            fetched = problem.fetch(positions)
-            tape = _record(problem, positions, fetched, Tape(tensors_in(fetched))).tape
+        tape = record_batch(problem, batch).tape
     except NotApplicable:
         return
-    finally:
-        problem.isolation.learn()
-    of_all = tape.dependent_elements * len(source) / len(positions)
+    of_all = tape.dependent_elements * len(source) / len(batch)
     source.one_graph = (
         tape.picks_shared_rows and of_all <= 20 * tape.work.elements + _CHUNK_ELEMENTS
     )

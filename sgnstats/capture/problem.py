@@ -25,8 +25,9 @@ from sgnstats.capture.isolation.recurrent import recurrent_as_on_host
 from sgnstats.capture.isolation.settings import eager_and_exact
 from sgnstats.capture.isolation.twins import Substitution, twinned
 from sgnstats.capture.options import Options
-from sgnstats.capture.parameters import Parameters, select
+from sgnstats.capture.parameters import Parameters, Slots, select
 from sgnstats.capture.trace import internals
+from sgnstats.tensors.devices import has_float64, wide_type
 
 LossFn = Callable[[Any, Any], Tensor]
 Forward = Callable[[nn.Module, Any], Any]  # gives (output, target), or the loss alone
@@ -79,6 +80,11 @@ class Problem:
         """The type in which gradients are combined: float32 or better."""
         wide = any(p.dtype.to_real() == torch.float64 for p in self.parameters.tensors)
         return torch.float64 if wide else torch.float32
+
+    @cached_property
+    def wide(self) -> torch.dtype:
+        """The type of sums over many gradients: float64, where the device has it."""
+        return wide_type(self.device)
 
     @cached_property
     def is_half(self) -> bool:
@@ -204,8 +210,8 @@ class Problem:
             self.backward.collect(out)
         if scale != 1 and isinstance(out, list):
             out[:] = [part.to(self.dtype) / scale for part in out]
-        elif scale != 1 and isinstance(out, Tensor):
-            out.div_(scale)
+        elif scale != 1 and not isinstance(out, list):
+            (out.row if isinstance(out, Slots) else out).div_(scale)
         return total
 
 
@@ -284,8 +290,9 @@ def watched_source(
     law = law_of(data)
     dataset = data.dataset if isinstance(data, DataLoader) else data
     isolation.watch_examples(through_subsets(dataset, [0]))
+    budget = options.budget_on(like.device)
     with isolation.guarded():
-        source = as_source(data, like, dtype, options.budget, options.neighbours, law.ids, use)
+        source = as_source(data, like, dtype, budget, options.neighbours, law.ids, use)
     isolation.watch({Owner.DATA: source.exposed()})
     if source.has_read_examples:
         isolation.learn()
@@ -307,7 +314,7 @@ def isolated_problem(
         stack.enter_context(recurrent_as_on_host(modules, device))
         substitution = None
         if with_twins or dtype is not None:
-            substitution = stack.enter_context(twinned(modules, widen=dtype is not None))
+            substitution = stack.enter_context(twinned(modules, device, widen=dtype is not None))
         isolation = stack.enter_context(Isolation(device, options.budget))
         isolation.watch(
             {
@@ -346,5 +353,7 @@ def isolated_problem(
             loss_scale=options.loss_scale,
             accumulate=options.accumulate,
             adds_micro_batches=getattr(subject.loss_fn, "reduction", None) == "sum",
-            widens_loss=_takes_float64(subject.loss_fn) and not is_mixed and device.type != "mps",
+            widens_loss=_takes_float64(subject.loss_fn)
+            and not is_mixed
+            and has_float64(parameters.tensors[0].device),
         )

@@ -1,6 +1,7 @@
 """What a capture is asked for, with the batches drawn; and what a path hands back."""
 
-import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -128,6 +129,8 @@ class Measurement:
     covariance: dict[str, Tensor] = field(default_factory=dict)
     shared: SharedGradients | None = None
     local: "LocalPasses | None" = None  # where the draws ran on their receptive fields
+    # Where a path has made the dropout masks: gives a plain pass those of (batches, draw).
+    same_masks: Callable[[np.ndarray, int], AbstractContextManager[None]] | None = None
 
 
 def make_request(
@@ -142,7 +145,8 @@ def make_request(
     sizes = _batch_sizes(problem, options, given)
     n_draws = options.n_draws if given is None else len(given)
     coordinates = choose_coordinates(options.coordinates, problem.parameters.size, seed)
-    needed = _require_room(problem, options, len(coordinates), n_draws, sizes)
+    budget = min(team.gathered(options.budget_on(problem.device)))
+    needed = _require_room(problem, options, budget, len(coordinates), n_draws, sizes)
     if given is not None:
         batches = [given]
         sampling = "given"
@@ -163,8 +167,8 @@ def make_request(
         sampling=sampling,
         coordinates=coordinates,
         scaling=_scaling(problem, options, team),
-        budget=min(options.budget - needed, *team.gathered(_spare_memory(problem.device))),
-        is_lean=_is_lean(problem, options),
+        budget=budget - needed,
+        is_lean=_is_lean(problem, options, budget),
         may_widen=may_widen and problem.dtype == torch.float32,
     )
 
@@ -184,19 +188,11 @@ def _scaling(problem: Problem, options: Options, team: Team) -> Tensor | None:
     return scaling
 
 
-def _is_lean(problem: Problem, options: Options) -> bool:
+def _is_lean(problem: Problem, options: Options, budget: int) -> bool:
     """The analysis and the check hold about eight gradients, which may fill half the budget."""
     is_open = options.method == "auto" and options.reference != "full" and not options.separate
     size = problem.parameters.size * problem.dtype.itemsize
-    return is_open and size > max(options.budget // 16, _NEVER_LEAN)
-
-
-def _spare_memory(device: torch.device) -> int:
-    """Half of what a GPU has free, which leaves the other half to the model's own passes."""
-    if device.type != "cuda":
-        return sys.maxsize
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return (torch.cuda.mem_get_info(device)[0] + cached) // 2
+    return is_open and size > max(budget // 16, _NEVER_LEAN)
 
 
 def _batch_sizes(problem: Problem, options: Options, given: np.ndarray | None) -> list[int]:
@@ -273,14 +269,19 @@ def _from_sampler(
 
 
 def _require_room(
-    problem: Problem, options: Options, n_coordinates: int, n_draws: int, sizes: list[int]
+    problem: Problem,
+    options: Options,
+    budget: int,
+    n_coordinates: int,
+    n_draws: int,
+    sizes: list[int],
 ) -> int:
     """The bytes that every path needs. Refuses, before any work, what cannot fit."""
     n_parameters = problem.parameters.size
     item = problem.dtype.itemsize
     n_columns = 2 * len(problem.parameters.layers) + options.n_projections + n_coordinates + 2
     per_draw = 16 * n_columns * len(sizes) + 8 * sum(sizes)
-    each = 1.5 * item if _is_lean(problem, options) else 8 + 2 * item
+    each = 1.5 * item if _is_lean(problem, options, budget) else 8 + 2 * item
     needs = {
         "the draws (lower n_draws, n_projections or coordinates)": n_draws * per_draw,
         "the directions (lower n_projections)": item
@@ -290,10 +291,11 @@ def _require_room(
     if options.preconditioner is not None:
         needs["the optimizer's scaling (choose fewer parameters=)"] = n_parameters * item
     total = int(sum(needs.values()))
-    if total > options.budget:
-        largest = max(needs, key=lambda name: needs[name])
-        raise MemoryError(
-            f"This capture needs about {gigabytes(total)}, above memory_budget="
-            f"{options.budget:.3g} bytes. Most goes to {largest}. Or raise memory_budget."
-        )
-    return total
+    if total <= budget:
+        return total
+    largest = max(needs, key=lambda name: needs[name])
+    if budget == options.budget:
+        limit = f"memory_budget={budget:.3g} bytes. Most goes to {largest}. Or raise memory_budget"
+    else:
+        limit = f"half of the device's free memory ({gigabytes(budget)}). Most goes to {largest}"
+    raise MemoryError(f"This capture needs about {gigabytes(total)}, above {limit}.")

@@ -58,12 +58,12 @@ def _arrays(
     request: Request, outcome: Outcome, batches: np.ndarray, draws: Draws
 ) -> dict[str, Any]:
     n_projections = request.options.n_projections
-    squares = draws.squares.cpu().numpy()
-    batch_squares = draws.batch_squares.cpu().numpy()
-    features = draws.features.cpu().numpy()
+    squares = draws.squares.cpu().double().numpy()
+    batch_squares = draws.batch_squares.cpu().double().numpy()
+    features = draws.features.cpu().double().numpy()
     masks = np.zeros(len(squares))
     if "mask_squares" in draws.per_draw:
-        masks = draws.per_draw["mask_squares"].cpu().numpy()
+        masks = draws.per_draw["mask_squares"].cpu().double().numpy()
     reference_squares = draws.mean_squares
     if reference_squares is None:
         reference_squares = request.problem.parameters.layer_squares(draws.reference[None])[0]
@@ -71,7 +71,7 @@ def _arrays(
         request=request,
         batches=batches,
         squares=squares,
-        reference_squares=reference_squares.cpu().numpy(),
+        reference_squares=reference_squares.cpu().double().numpy(),
         mask_variance=masks.mean(),
         is_about_own_mean=outcome.reference == "draws",
         is_summed=outcome.examples.is_summed,
@@ -131,7 +131,7 @@ def to_dataset(request: Request, outcome: Outcome) -> xr.Dataset:
         for batches, draws in zip(request.batches, measurement.draws, strict=True)
     ]
     sizes = [mean_size(batches) for batches in request.batches]
-    arrays = {name: value.cpu().numpy() for name, value in measurement.covariance.items()}
+    arrays = {name: value.cpu().double().numpy() for name, value in measurement.covariance.items()}
     by_size = {}
     if request.options.has_size_dimension:
         by_size = {name: np.stack([part[name] for part in parts]) for name in parts[0]}

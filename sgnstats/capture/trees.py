@@ -2,9 +2,15 @@
 
 import copy
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
+
+from sgnstats.tensors.devices import float64_device, has_float64, sent
+
+T = TypeVar("T")
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -17,6 +23,34 @@ def leaves(tree: Any) -> list[Any]:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """As :func:`map_leaves` on the tensors alone, and within dataclasses too."""
+
+    def mapped(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        if not is_dataclass(leaf) or isinstance(leaf, type):
+            return leaf
+        values = {field.name: getattr(leaf, field.name) for field in fields(leaf)}
+        return replace(leaf, **map_tensors(function, values))
+
+    return map_leaves(mapped, tree)
+
+
+def moved(tree: T, device: torch.device) -> T:
+    return map_tensors(lambda tensor: sent(tensor, device), tree)
+
+
+def with_float64(function: Callable[..., T], device: torch.device, *arguments: Any) -> T:
+    """Call a function that computes in float64 on tensors of ``device``.
+
+    Where that has none, the host does the work, and the result comes back in float32.
+    """
+    if has_float64(device):
+        return function(*arguments)
+    return moved(function(*moved(arguments, float64_device(device))), device)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, whole: tuple[type, ...] = ()) -> Any:

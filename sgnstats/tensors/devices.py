@@ -40,6 +40,28 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(wide_type(tensor.device))
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """Where work that needs float64 is done: on the device itself if it can, or else on the host."""
+    return device if has_float64(device) else torch.device("cpu")
+
+
+def as_float64(tensor: Tensor) -> Tensor:
+    """In float64, on its :func:`float64_device`."""
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+def spare_memory(device: torch.device) -> int | None:
+    """Half of the bytes that a GPU has free, which leaves the rest to the model's own passes.
+
+    None for the host, and for a device that does not tell.
+    """
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "mem_get_info"):
+        return None
+    cached = backend.memory_reserved(device) - backend.memory_allocated(device)
+    return (backend.mem_get_info(device)[0] + cached) // 2
+
+
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """``tensor.to(device)``, without waiting for the work that a GPU has queued.
 

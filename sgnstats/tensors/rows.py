@@ -1,13 +1,19 @@
 """Kernels on tables of rows, sized for the cache."""
 
+from functools import lru_cache
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from sgnstats.tensors.devices import has_float64, widened
+
 WORKSPACE = 1 << 21  # entries of a temporary: small enough to stay in the cache
 _ACCELERATOR_WORKSPACE = 16 * WORKSPACE  # there, launching a kernel costs more than a cache miss
 _RUN = 1024  # entries that are summed in float32 before float64 takes over
+_LONGEST_RUN = 1 << 18  # the same, where a device has no float64
+_ROWS_FOR_EACH_PART = 2  # from which on a device, too, each part has operators of its own
 _SMALLEST_BLOCK = 256  # rows or columns below which splitting a product does not pay
 _SMALLEST_ACCELERATOR_BLOCK = 2048  # a smaller product leaves most of a GPU idle
 
@@ -58,30 +64,55 @@ class Runs:
             counts, output_size=total
         )
         place += torch.arange(total, device=rows.device)
-        return counts, self._by_target.take(place)
+        return counts, take(self._by_target, place)
 
 
 def squared_norms(rows: Tensor) -> Tensor:
-    """|row|² in float64. The host sums a float32 norm in order, so long rows go in short runs."""
-    if rows.is_cuda:  # which sums in a tree
-        return torch.linalg.vector_norm(rows, dim=1).double().square()
-    in_runs = rows.shape[1] // _RUN * _RUN
+    """|row|² in the wide type. The host sums a float32 norm in order, so long rows go in runs."""
+    in_runs = 0 if rows.is_cuda else rows.shape[1] // _RUN * _RUN  # CUDA sums in a tree
     if not in_runs:
-        return torch.linalg.vector_norm(rows, dim=1).double().square()
+        return widened(torch.linalg.vector_norm(rows, dim=1)).square()
     run_norms = torch.linalg.vector_norm(rows[:, :in_runs].unflatten(1, (-1, _RUN)), dim=2)
-    total = run_norms.double().square().sum(1)
+    total = widened(run_norms).square().sum(1)
     if in_runs < rows.shape[1]:
-        total += torch.linalg.vector_norm(rows[:, in_runs:], dim=1).double().square()
+        total += widened(torch.linalg.vector_norm(rows[:, in_runs:], dim=1)).square()
     return total
 
 
 def squared_norms_of_parts(rows: Tensor, widths: list[int]) -> Tensor:
-    """The same as (row, part), for consecutive parts of each row. On a GPU, one kernel a part."""
-    parts = rows.split(widths, dim=1)
-    if rows.is_cuda:
-        norms = [torch.linalg.vector_norm(part, dim=1) for part in parts]
-        return torch.stack(norms, 1).double().square()
-    return torch.stack([squared_norms(part) for part in parts], 1)
+    """The same as (row, part), for consecutive parts of each row.
+
+    On a device, a few rows take the same few operators however many parts they have.
+    """
+    if rows.is_cpu or not 0 < len(rows) < _ROWS_FOR_EACH_PART * len(widths):
+        return torch.stack([squared_norms(part) for part in rows.split(widths, dim=1)], 1)
+    if has_float64(rows.device):
+        return _squares_at_once(rows, widths, torch.float64)
+    runs, part_of_run = _in_runs(tuple(widths), rows.device)
+    squares = _squares_at_once(rows, runs, torch.float32)
+    return squares.new_zeros(len(rows), len(widths)).index_add_(1, part_of_run, squares)
+
+
+def _squares_at_once(rows: Tensor, widths: list[int], dtype: torch.dtype) -> Tensor:
+    norms = torch._foreach_norm(rows.flatten().split(widths * len(rows)), 2, dtype=dtype)
+    return torch.stack(norms).view(len(rows), -1).square()
+
+
+@lru_cache(maxsize=4)
+def _in_runs(widths: tuple[int, ...], device: torch.device) -> tuple[list[int], Tensor]:
+    """Cut parts so short that float32 can sum them in any order: their widths, and whose they are."""
+    cuts = [
+        (min(_LONGEST_RUN, width - start), part)
+        for part, width in enumerate(widths)
+        for start in range(0, width, _LONGEST_RUN)
+    ]
+    runs, parts = zip(*cuts, strict=True)
+    return list(runs), torch.tensor(parts, device=device)
+
+
+def take(values: Tensor, places: Tensor) -> Tensor:
+    """``values.take(places)``, the host's quickest look-up, which Apple's GPUs lack."""
+    return values.take(places) if values.is_cpu else values.flatten()[places]
 
 
 def self_product(rows: Tensor, symmetric: bool = False) -> Tensor:
@@ -132,7 +163,7 @@ def batch_means(rows: Tensor, batches: Tensor, shares: Tensor | None = None) -> 
                 batches[part], table, mode="sum", per_sample_weights=weights
             )
         elif width == 1:
-            means[part] = table.take(batches[part].long()).mean(1, keepdim=True)
+            means[part] = take(table, batches[part].long()).mean(1, keepdim=True)
         else:
             means[part] = embedding_bag(batches[part], table, mode="mean")
     return means

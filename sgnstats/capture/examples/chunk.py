@@ -6,7 +6,6 @@ A method that is given a preconditioner's flat ``scaling`` D answers for D ∘ g
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from sgnstats.capture.parameters import Parameters
@@ -14,7 +13,7 @@ from sgnstats.capture.per_example import ghost
 from sgnstats.capture.per_example.factors import Dense, Term
 from sgnstats.capture.per_example.ghost import Gradients
 from sgnstats.capture.per_example.scaled import Scaled, scaled
-from sgnstats.capture.problem import Problem
+from sgnstats.tensors.devices import wide_type
 from sgnstats.tensors.rows import pieces
 
 
@@ -74,44 +73,44 @@ class Chunk:
         """Each example's gradient times its factor."""
         return Chunk(self.n, {i: part.scaled(factors) for i, part in self.gradients.items()})
 
-    def gram(self, problem: Problem, dtype: torch.dtype, scaling: Tensor | None = None) -> Tensor:
-        """gᵢ · gⱼ for all pairs and over all layers, in float64."""
-        gram = problem.empty(self.n, self.n, dtype=torch.float64).zero_()
+    def gram(self, parameters: Parameters, like: Tensor, scaling: Tensor | None = None) -> Tensor:
+        """gᵢ · gⱼ for all pairs and over all layers. Products have the type and device of ``like``."""
+        dtype = like.dtype
+        gram = like.new_zeros(self.n, self.n, dtype=wide_type(like.device))
         for i, part in self.gradients.items():
             piece = part.to(dtype)
             if scaling is None:
                 gram += ghost.group_products(ghost.cheaper_form(piece, self.n, 0), self.n)[0]
             else:
-                block = scaled(piece, scaling[problem.parameters.spans[i]])
+                block = scaled(piece, scaling[parameters.spans[i]])
                 gram += block.group_products(self.n, dtype)[0]
         return gram
 
     def combine(
-        self, problem: Problem, weights: Tensor, out: Tensor, scaling: Tensor | None = None
+        self, parameters: Parameters, weights: Tensor, out: Tensor, scaling: Tensor | None = None
     ) -> None:
         """Add Σᵢ ``weights[k, i]`` gᵢ to the flat row k of ``out``."""
         for i, part in self.gradients.items():
-            span = problem.parameters.spans[i]
+            span = parameters.spans[i]
             sums = weights.to(out.dtype) @ part.to(out.dtype).dense().values
             out[:, span] += sums if scaling is None else sums.mul_(scaling[span])
 
     def products(
         self,
-        problem: Problem,
+        parameters: Parameters,
         group_size: int,
         directions: Tensor,
-        dtype: torch.dtype,
         scaling: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """gᵢ · gⱼ as (layer, group, i, j), and gᵢ · v as (example, direction), both in float64.
+        """gᵢ · gⱼ as (layer, group, i, j), and gᵢ · v as (example, direction).
 
         ``group_size`` divides the number of examples. Each parameter takes the cheaper way, from
-        its factors or written out, a few groups at a time.
+        its factors or written out, a few groups at a time, in the type of the ``directions``.
         """
-        parameters = problem.parameters
+        dtype = directions.dtype
         n_groups = self.n // group_size
         shape = (len(parameters.layers), n_groups, group_size, group_size)
-        within = problem.empty(*shape, dtype=torch.float64).zero_()
+        within = directions.new_zeros(shape, dtype=wide_type(directions.device))
         along = within.new_zeros(self.n, len(directions))
         for i, part in self.gradients.items():
             span = parameters.spans[i]

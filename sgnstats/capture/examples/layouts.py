@@ -22,6 +22,7 @@ from sgnstats.capture.per_example.nodes import Edge, Node, kind, leaf_of, shape_
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trees import map_leaves, tensors_in
+from sgnstats.tensors.devices import wide_type
 from sgnstats.tensors.rows import pieces
 
 _FOLLOWS = 0.1  # the error under a layout, over what it would be if the rows had stayed in place
@@ -149,7 +150,8 @@ def _fingerprints(run: BatchPass, edge: Edge, delta: Tensor | None) -> Fingerpri
 
 def _row_norms(rows: Tensor) -> Tensor:
     """With uneven weights, since all rows that leave a layer norm have the same plain norm."""
-    weights = torch.linspace(0.5, 1.5, rows.shape[1], dtype=torch.float64, device=rows.device)
+    device = rows.device
+    weights = torch.linspace(0.5, 1.5, rows.shape[1], dtype=wide_type(device), device=device)
     parts = pieces(len(rows), rows.shape[1], rows)
     return torch.cat([torch.linalg.vector_norm(rows[part] * weights, dim=1) for part in parts])
 

@@ -169,7 +169,7 @@ class _Stage:
             real = np.array(sample.real_batches(like, is_first_size=k == 0))
             if not np.isin(real, shared.positions).all():
                 raise NotApplicable("the path has not met all examples of the real batches")
-            weights = torch.ones(real.shape, dtype=torch.float64, device=device)
+            weights = torch.ones(real.shape, dtype=self.problem.wide, device=device)
             if shared.weights is not None:
                 places = torch.as_tensor(np.searchsorted(shared.positions, real), device=device)
                 weights = shared.weights[places]
@@ -350,7 +350,7 @@ def _examples(sample: ExampleSample, summaries: list[Summary], method: str) -> E
     }
     by_size = [
         {
-            name: values.cpu().numpy()[sorting.get(name, ...)]
+            name: values.cpu().double().numpy()[sorting.get(name, ...)]
             for name, values in summary.variables().items()
         }
         for summary in summaries

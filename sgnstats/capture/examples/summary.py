@@ -9,6 +9,8 @@ from torch import Tensor
 from sgnstats.capture.paths import gram_kernels
 from sgnstats.capture.per_example.sample import ExampleSample
 from sgnstats.capture.request import InnerProducts
+from sgnstats.capture.trees import with_float64
+from sgnstats.tensors.devices import as_float64
 
 N_AXES = 3
 _CANCELLATION = 1e-3  # of a direction's squared length, below which float32 leaves it undefined
@@ -24,7 +26,8 @@ class Moments:
 
     @staticmethod
     def of(by_layer: Tensor) -> "Moments":
-        """``by_layer`` is (layer, pair)."""
+        """``by_layer`` is (layer, pair). Fourth powers of a gradient need float64's range."""
+        by_layer = as_float64(by_layer)
         products = torch.cat([by_layer, by_layer.sum(0, keepdim=True)])
         mean = products.mean(1)
         deviations = products.sub_(mean[:, None]).square_().sum(1)
@@ -55,6 +58,11 @@ def direction_weights(gram: Tensor) -> Tensor:
     """
     if not len(gram):
         return gram
+    return with_float64(_leading_weights, gram.device, gram)
+
+
+def _leading_weights(gram: Tensor) -> Tensor:
+    gram = gram.double()
     eigenvalues, vectors = torch.linalg.eigh(gram)
     eigenvalues = eigenvalues.flip(0)[:N_AXES]
     vectors = vectors.T.flip(0)[:N_AXES]

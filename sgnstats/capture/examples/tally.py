@@ -10,6 +10,8 @@ from sgnstats.capture.paths import gram_kernels
 from sgnstats.capture.per_example import ghost
 from sgnstats.capture.per_example.sample import ExampleSample
 from sgnstats.capture.request import Request
+from sgnstats.capture.trees import moved
+from sgnstats.tensors.devices import float64_device, wide_type
 from sgnstats.tensors.rows import WORKSPACE
 
 _MOST_WAITING = 2048  # examples
@@ -20,7 +22,7 @@ class Tally:
     """Give :meth:`add` the sample's examples in order, in chunks of any size.
 
     They are preconditioned here. ``mean`` is the mean gradient of all data as it is measured, if
-    that is the reference. Products are in ``dtype``.
+    that is the reference. Products are in ``dtype``, on the host if the device lacks that.
     """
 
     def __init__(
@@ -28,10 +30,12 @@ class Tally:
     ) -> None:
         problem = request.problem
         self._request = request
-        self._problem = problem
+        self._parameters = problem.parameters
         self._sample = sample
-        self._mean = mean
-        self._dtype = dtype
+        device = float64_device(problem.device) if dtype == torch.float64 else problem.device
+        self._is_elsewhere = device != problem.device
+        self._scaling = moved(request.scaling, device)
+        self._mean = None if mean is None else mean.to(device).to(wide_type(device))
         self._room = request.budget // (8 * dtype.itemsize)  # entries
         self._waiting: list[Chunk] = []
         self._n_waiting = 0
@@ -42,10 +46,10 @@ class Tally:
         self._along_mean: list[Tensor] = []
         self._projections: list[Tensor] = []
         self._spanning = Chunk(0, {})  # the largest of the pilot
-        self._spanning_squares = problem.empty(0, dtype=torch.float64)
+        self._spanning_squares = torch.empty(0, dtype=wide_type(device), device=device)
         # The rows along which each gradient is taken: the mean, if any, and later the axes.
-        no_row = problem.empty(0, problem.parameters.size, dtype=dtype)
-        self._directions = no_row if mean is None else mean[None].to(dtype)
+        no_row = torch.empty(0, problem.parameters.size, dtype=dtype, device=device)
+        self._directions = no_row if self._mean is None else self._mean[None].to(dtype)
         self._n_means = len(self._directions)
         self._has_axes = False
         is_whole = len(sample.order) == len(problem.source) <= _MOST_FOR_ALL_PAIRS
@@ -56,7 +60,7 @@ class Tally:
 
     def add(self, chunk: Chunk) -> None:
         """Small chunks wait for others, since each reduction launches many operators."""
-        self._waiting.append(chunk)
+        self._waiting.append(moved(chunk, self._directions.device) if self._is_elsewhere else chunk)
         self._n_waiting += chunk.n
         self._entries_waiting += chunk.entries_held
         is_full = self._entries_waiting >= min(WORKSPACE, self._room)
@@ -66,11 +70,10 @@ class Tally:
             self._reduce_whole_groups()
 
     def _products(self, chunk: Chunk, group_size: int, directions: Tensor) -> tuple[Tensor, Tensor]:
-        scaling = self._request.scaling
-        return chunk.products(self._problem, group_size, directions, self._dtype, scaling)
+        return chunk.products(self._parameters, group_size, directions, self._scaling)
 
     def _gram(self, chunk: Chunk) -> Tensor:
-        return chunk.gram(self._problem, self._dtype, self._request.scaling)
+        return chunk.gram(self._parameters, self._directions, self._scaling)
 
     def _reduce_whole_groups(self) -> None:
         chunk = Chunk.joined(self._waiting)
@@ -124,7 +127,7 @@ class Tally:
         weights = direction_weights(self._gram(self._spanning))
         self._directions = pad(self._directions, (0, 0, 0, len(weights)))
         axes = self._directions[self._n_means :]
-        self._spanning.combine(self._problem, weights, axes, self._request.scaling)
+        self._spanning.combine(self._parameters, weights, axes, self._scaling)
         self._spanning = Chunk(0, {})
 
     def summary(self) -> Summary:

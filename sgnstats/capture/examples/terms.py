@@ -257,7 +257,7 @@ class _Total:
         problem = self.problem
         for i in chunk.gradients:
             self.rest[i] -= ghost.total(chunk.gradients[i])
-        squares, _ = chunk.products(problem, 1, problem.empty(0, 0), problem.dtype)
+        squares, _ = chunk.products(problem.parameters, 1, problem.empty(0, 0))
         self.sizes += squares.flatten(1).clamp(min=0).sqrt().sum(1).cpu().numpy()
 
     def require_nothing_left(self) -> None:

@@ -18,7 +18,7 @@ from sgnstats.capture.errors import NotApplicable, StateDrifted
 from sgnstats.capture.isolation.copies import Copies
 from sgnstats.capture.isolation.randomness import Randomness
 from sgnstats.capture.isolation.reach import Owner, Reach
-from sgnstats.capture.isolation.snapshots import Snapshot, TensorSnapshot
+from sgnstats.capture.isolation.snapshots import Snapshot, TensorSnapshot, restore_together
 
 _MOST_EXAMPLES = 1000
 _OBSERVER: ContextVar[Callable[[], None] | None] = ContextVar("observer", default=None)
@@ -77,10 +77,10 @@ class Isolation:
     def draws_entropy(self) -> bool:
         return self._randomness.draws_entropy
 
-    @property
-    def writes_tensors(self) -> bool:
-        is_known = any(isinstance(snapshot, TensorSnapshot) for snapshot in self._written)
-        return is_known or self._copies.has_announced
+    def writes_tensors(self, other_than: Iterable[torch.Tensor]) -> bool:
+        excused = set(map(id, other_than))
+        written = {id(s.tensor) for s in self._written if isinstance(s, TensorSnapshot)}
+        return not excused.issuperset(written) or self._copies.has_announced
 
     @property
     def has_running_tallies(self) -> bool:
@@ -139,8 +139,7 @@ class Isolation:
         """Reset the state and seed the generators by ``key``. The pass runs in the context."""
         if self._compares_always:
             self.learn()
-        for snapshot in (*self._written, *self._copies.announced):
-            snapshot.restore()
+        restore_together((*self._written, *self._copies.announced))
         self._copies.announced.clear()
         self._randomness.seed(key, idle_too=self._needs_seeds or self._compares_always)
         self._needs_seeds = False

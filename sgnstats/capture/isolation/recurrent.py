@@ -27,7 +27,7 @@ def recurrent_as_on_host(modules: list[nn.Module], device: torch.device) -> Iter
     """Changes nothing on the host, or without a recurrent layer."""
     layers = nn.ModuleList(modules).modules()
     with ExitStack() as stack:
-        if device.type == "cuda" and any(isinstance(layer, nn.RNNBase) for layer in layers):
+        if device.type != "cpu" and any(isinstance(layer, nn.RNNBase) for layer in layers):
             stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False
             stack.enter_context(_LengthsOnHost())

@@ -7,7 +7,7 @@ aliases survive a restoration.
 import copy
 import io
 from abc import ABC, abstractmethod
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from operator import is_
@@ -338,12 +338,19 @@ class TensorSnapshot(Snapshot):
             return True
         if self.values is None or not self.is_dense:
             return False
-        return not torch.equal(_bits(self.memory), _bits(self.values))
+        return not torch.equal(_bits(self.memory), _bits(self.values.to(self.memory.device)))
 
-    def restore(self) -> None:
+    @property
+    def takes_plain_copy(self) -> bool:
+        """Whether ``memory.copy_(values)`` is all that puts its values back."""
+        if self.values is None or self.is_inference or self.memory.layout != torch.strided:
+            return False
+        return self.values.device == self.memory.device and 0 not in self.memory.stride()
+
+    def restore(self, *, values_too: bool = True) -> None:
         if self._was_rebound():
             self.tensor.data = self.memory
-        if self.values is not None:
+        if self.values is not None and values_too:
             with torch.inference_mode() if self.is_inference else nullcontext():
                 self._write_values(self.values)
         if self.is_leaf and not self.tensor.is_leaf:  # a value with a graph was written into it
@@ -366,3 +373,16 @@ class TensorSnapshot(Snapshot):
         # Along an expanded axis all entries are one, and torch refuses to write them all.
         distinct = tuple(slice(None) if step else slice(1) for step in self.memory.stride())
         self.memory[distinct].copy_(values[distinct])
+
+
+def restore_together(snapshots: Iterable[Snapshot]) -> None:
+    """One operator writes all tensors of a type, such as the statistics of every BatchNorm."""
+    alike: dict[Any, list[Any]] = defaultdict(list)
+    for snapshot in snapshots:
+        if isinstance(snapshot, TensorSnapshot) and snapshot.takes_plain_copy:
+            alike[snapshot.memory.device, snapshot.memory.dtype].append(snapshot)
+            snapshot.restore(values_too=False)
+        else:
+            snapshot.restore()
+    for group in alike.values():
+        torch._foreach_copy_([each.memory for each in group], [each.values for each in group])

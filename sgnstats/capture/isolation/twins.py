@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from sgnstats.capture.isolation.barrier import written_by
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trees import map_leaves, tensors_in
+from sgnstats.tensors.devices import float64_device, has_float64
 
 
 class Substitution(TorchFunctionMode):
@@ -50,6 +51,28 @@ class Widening(Substitution):
         return func(*args, **kwargs)
 
 
+class WideningOnHost(Widening):
+    """For a device without float64: what the user's code has or makes there goes to the host."""
+
+    def __init__(self, twins: dict[int, Tensor], device: torch.device) -> None:
+        super().__init__(twins)
+        self._kind = device.type
+
+    def _on_host(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.cpu()
+        is_device = isinstance(value, str | torch.device)
+        return "cpu" if is_device and str(value).partition(":")[0] == self._kind else value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = self._swapped(args, kwargs)
+        is_attribute = getattr(func, "__name__", "") in ("__get__", "__set__")
+        writes_there = any(not tensor.is_cpu for tensor in written_by(func, args, kwargs))
+        if not (is_attribute or writes_there):
+            args, kwargs = map_leaves(self._on_host, (args, kwargs))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 def _widened(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) and value.dtype == torch.float32 else value
 
@@ -57,6 +80,7 @@ def _widened(value: Any) -> Any:
 def _twin(tensor: Tensor, widen: bool) -> Tensor:
     values = tensor.detach()
     if widen:
+        values = values.to(float64_device(values.device))
         values = values.to(torch.promote_types(values.dtype, torch.float64))
     if not isinstance(tensor, nn.Parameter):
         return values
@@ -71,11 +95,14 @@ def _twin(tensor: Tensor, widen: bool) -> Tensor:
 
 
 @contextmanager
-def twinned(modules: Sequence[nn.Module], *, widen: bool) -> Iterator[Substitution]:
+def twinned(
+    modules: Sequence[nn.Module], device: torch.device, *, widen: bool
+) -> Iterator[Substitution]:
     """Put twins into the modules. The substitution covers references from outside them.
 
-    With ``widen``, parameters and buffers get float64 copies. Without it, trainable parameters
-    get aliases, whose gradients DistributedDataParallel does not hear of.
+    With ``widen``, parameters and buffers get float64 copies, on the host if ``device`` has no
+    float64. Without it, trainable parameters get aliases, whose gradients DistributedDataParallel
+    does not hear of.
     """
     twins: dict[int, Tensor] = {}
     with ExitStack() as undo:
@@ -90,4 +117,7 @@ def twinned(modules: Sequence[nn.Module], *, widen: bool) -> Iterator[Substituti
                     twins[id(tensor)] = _twin(tensor, widen)
                 undo.callback(setattr, module, name, tensor)
                 setattr(module, name, twins[id(tensor)])
-        yield Widening(twins) if widen else Substitution(twins)
+        if not widen:
+            yield Substitution(twins)
+        else:
+            yield Widening(twins) if has_float64(device) else WideningOnHost(twins, device)

@@ -104,7 +104,7 @@ class LocalPasses:
         if any(leaf is not detached for leaf in survey(losses[0]).leaves):
             raise NotApplicable("the loss itself uses parameters")
         (delta,) = torch.autograd.grad(losses.sum(), detached)
-        return output, delta, losses.detach().double()
+        return output, delta, losses.detach().to(problem.wide)
 
     def _backward(self, output: Tensor, delta: Tensor, size: int, limit: float) -> dict[int, Block]:
         self.links.entries = 0

@@ -1,6 +1,6 @@
 """What the loop and the vectorised path share: from batch gradients to their noise."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from math import ceil
@@ -10,17 +10,14 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.paths.job import Job
-from sgnstats.capture.paths.one_pass import PartStream, one_pass
+from sgnstats.capture.paths.one_pass import one_pass
+from sgnstats.capture.paths.running_mean import Chunks, PartStream, Stream
 from sgnstats.capture.probe import Passes, chunk_size, record_chunk
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.request import Draws, Measurement
 from sgnstats.tensors.rows import WORKSPACE, large_empty, squared_norms
 
 _FEWEST_IN_ONE_PASS = 16
-# Gradients (draw, parameter) and losses (draw,). The next chunk overwrites the gradients.
-Chunks = Iterator[tuple[Tensor, Tensor]]
-# From batches, the number of the first draw, and which run of these batches it is.
-Stream = Callable[[np.ndarray, int, int], Chunks]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,15 +55,6 @@ def _takes_one_pass(job: Job) -> bool:
     return request.is_lean or n_draws >= max(_FEWEST_IN_ONE_PASS, 1.1 * _most_kept(job))
 
 
-def _by_parameter(job: Job, stream: Stream) -> PartStream:
-    def parts(batches: np.ndarray, first: int) -> Iterator[tuple[list[Tensor], Tensor]]:
-        for gradients, losses in stream(batches, first, 0):
-            for row, loss in zip(gradients, losses, strict=True):
-                yield [row[span] for span in job.problem.parameters.spans], loss
-
-    return parts
-
-
 def _preconditioned(job: Job, stream: Stream) -> Stream:
     def scaled(batches: np.ndarray, first: int, repeat: int) -> Chunks:
         for gradients, losses in stream(batches, first, repeat):
@@ -97,11 +85,11 @@ def measure(
 
     ``parts`` gives the same gradients without a flat copy. All are preconditioned here.
     """
-    if _takes_one_pass(job):
-        parts = _preconditioned_parts(job, parts or _by_parameter(job, stream))
-        return Measurement([one_pass(job, batches[job.share], parts) for batches in job.batches])
     request = job.request
     stream = _preconditioned(job, stream)
+    if _takes_one_pass(job):
+        parts = parts and _preconditioned_parts(job, parts)
+        return Measurement([one_pass(job, b[job.share], stream, parts) for b in job.batches])
     full = full_gradient(job, passes) if job.reference == "full" else None
     results = []
     for all_batches in job.batches:
@@ -174,7 +162,7 @@ def full_gradient(job: Job, passes: Passes) -> FullGradient:
     # Every chunk takes examples from all over the data, which may be sorted.
     order = np.argsort(np.arange(n_examples) % n_chunks, kind="stable")
     # The last two entries are Σ m_c |g_c|² / N: as the passes give g_c, and preconditioned.
-    sums = problem.empty(problem.parameters.size + 2, dtype=torch.float64).zero_()
+    sums = problem.empty(problem.parameters.size + 2, dtype=problem.wide).zero_()
     row = problem.empty(1, problem.parameters.size)
     for chunk in problem.source.index(order).tensor_split(n_chunks)[team.share(n_chunks)]:
         if problem.source.one_graph:  # the probe has already recorded all nodes
@@ -200,14 +188,14 @@ def full_gradient(job: Job, passes: Passes) -> FullGradient:
 
 
 def _is_finite(gradients: Tensor) -> Tensor:
-    return gradients.amin(1).isfinite() & gradients.amax(1).isfinite()
+    return (gradients.amin(1) > -torch.inf) & (gradients.amax(1) < torch.inf)
 
 
 def _mean_of_draws(job: Job, batches: np.ndarray, stream: Stream) -> tuple[Tensor, Chunks]:
     """The mean of the finite draws, and the draws again: the first few kept, the rest recomputed."""
     problem = job.problem
     # The last entry counts the finite draws.
-    sums = problem.empty(problem.parameters.size + 1, dtype=torch.float64).zero_()
+    sums = problem.empty(problem.parameters.size + 1, dtype=problem.wide).zero_()
     most_kept = _most_kept(job)
     kept = []
     n_seen = 0
@@ -233,31 +221,35 @@ def _noise(
     request = job.request
     centre = reference.to(problem.dtype)
     total = problem.empty(len(centre) if job.reference == "full" else 0).zero_()
-    squares = problem.empty(n_draws, len(problem.parameters.layers), dtype=torch.float64)
-    batch_squares = torch.empty_like(squares)
-    features = problem.empty(n_draws, request.n_features, dtype=torch.float64)
-    per_draw = {"loss": problem.empty(n_draws, dtype=torch.float64)}
-    if request.options.separate:
-        per_draw["mask_squares"] = torch.zeros_like(per_draw["loss"])
-    start = 0
+    layer_squares = problem.parameters.layer_squares
+    no_rows = problem.empty(0, len(problem.parameters.layers), dtype=problem.wide)
+    squares = [no_rows]
+    batch_squares = [no_rows]
+    features = [no_rows.new_empty(0, request.n_features)]
+    all_losses = [no_rows.new_empty(0)]
+    mask_squares = [no_rows.new_empty(0)]
     for gradients, losses in chunks:
-        here = slice(start, start + len(losses))
         if again is not None:
             second_run, _ = next(again)
-            per_draw["mask_squares"][here] = squared_norms(second_run.sub_(gradients)) / 2
-        batch_squares[here] = problem.parameters.layer_squares(gradients)
+            mask_squares.append(squared_norms(second_run.sub_(gradients)) / 2)
+        batch_squares.append(layer_squares(gradients))
         noise = gradients.sub_(centre)
-        squares[here] = problem.parameters.layer_squares(noise)
-        per_draw["loss"][here] = losses
+        squares.append(layer_squares(noise))
+        all_losses.append(losses)
         if request.n_features:
-            features[here] = request.features(noise)
+            features.append(request.features(noise))
         if len(total):
             total += noise[0] if len(noise) == 1 else noise.sum(0)
-        start = here.stop
+    per_draw = {"loss": torch.cat(all_losses)}
+    if request.options.separate:
+        is_random = again is not None
+        per_draw["mask_squares"] = (
+            torch.cat(mask_squares) if is_random else no_rows.new_zeros(n_draws)
+        )
     draws = Draws(
-        squares=squares,
-        batch_squares=batch_squares,
-        features=features,
+        squares=torch.cat(squares),
+        batch_squares=torch.cat(batch_squares),
+        features=torch.cat(features) if request.n_features else no_rows.new_empty(n_draws, 0),
         reference=reference,
         per_draw=per_draw,
     )

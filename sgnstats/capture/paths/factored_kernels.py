@@ -16,6 +16,8 @@ from sgnstats.capture.per_example.factors import Dense, Product
 from sgnstats.capture.per_example.ghost import Ghost, Held
 from sgnstats.capture.per_example.scaled import Measured, Scaled
 from sgnstats.capture.per_example.tabled import Tabled
+from sgnstats.capture.trees import with_float64
+from sgnstats.tensors.devices import wide_type, widened
 from sgnstats.tensors.rows import batch_means, pieces, squared_norms
 
 
@@ -89,7 +91,7 @@ def _from_table(
             sums *= block.product.as_matrices(scaling).T[:, None]
         batch_norms = torch.linalg.vector_norm(sums, dim=2)
         norms = torch.linalg.vector_norm(sums.sub_(centre[:, None]), dim=2)
-        squares[:, part] = torch.stack([norms, batch_norms]).double().square().sum(1)
+        squares[:, part] = widened(torch.stack([norms, batch_norms])).square().sum(1)
     return squares / batch_size**2
 
 
@@ -147,6 +149,10 @@ def _formed(
     return squares / batch_size**2
 
 
+def _formed_exactly(block: Product, mean: Tensor, batches: Tensor, shares: Tensor | None) -> Tensor:
+    return _formed(block, mean.double(), batches, shares, torch.float64)
+
+
 def _from_kernels(
     block: Product, mean: Tensor, bias_mean: Tensor | None, batches: Tensor, shares: Tensor | None
 ) -> Tensor:
@@ -156,7 +162,7 @@ def _from_kernels(
     has one. Draws in which the three terms cancel are formed after all, in float64.
     """
     has_bias = bias_mean is not None
-    along_mean = block.dot(mean[None]).double()  # gᵢ · m
+    along_mean = widened(block.dot(mean[None]))  # gᵢ · m
     mean_square = mean @ mean
     input_squares = squared_norms(block.right)
     if bias_mean is not None:
@@ -168,8 +174,12 @@ def _from_kernels(
 
     example_squares = squared_norms(block.left) * input_squares
     doubtful = has_cancelled(squares, example_squares, mean_square, batches).nonzero().flatten()
+    if not len(doubtful):
+        return squares
     shares = part_of(shares, doubtful)
-    squares[:, doubtful] = _formed(block, mean, batches[doubtful], shares, torch.float64)
+    squares[:, doubtful] = with_float64(
+        _formed_exactly, mean.device, block, mean, batches[doubtful], shares
+    )
     if bias_mean is not None:
         squares[:, doubtful] += _written_out(
             Dense(block.left), bias_mean, batches[doubtful], shares
@@ -186,7 +196,7 @@ def _gradient_squares(
     """
     n_draws, batch_size = batches.shape
     width = max(block.shape.left, block.shape.right)
-    sums = block.left.new_empty(n_draws, dtype=torch.float64)
+    sums = block.left.new_empty(n_draws, dtype=wide_type(batches.device))
     parts = pieces(n_draws, 2 * batch_size * max(width, batch_size), sums)
     # Every gather reuses this memory, so the right factors are gone once the left ones are read.
     most_draws = parts[0].stop if parts else 0
@@ -199,7 +209,7 @@ def _gradient_squares(
         left = _gather(block.left, batches[part], buffer)
         if shares is not None:
             left *= shares[part, :, None]
-        sums[part] = kernel.mul_(left @ left.mT).sum(2).double().sum(1)
+        sums[part] = widened(kernel.mul_(left @ left.mT).sum(2)).sum(1)
     return sums / batch_size**2
 
 

@@ -13,7 +13,6 @@ In a loss that is a ratio, each gᵢ of a batch is weighted by its slot's share,
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,19 +20,17 @@ from sgnstats.capture.costs import Costs
 from sgnstats.capture.per_example.factors import Dense
 from sgnstats.capture.per_example.ghost import Ghost
 from sgnstats.capture.per_example.scaled import Measured, Scaled
-from sgnstats.tensors.rows import batch_means, pieces
+from sgnstats.capture.trees import map_tensors, with_float64
+from sgnstats.tensors.devices import as_float64, wide_type
+from sgnstats.tensors.rows import batch_means, pieces, take
 
 # Float32 products are good to about 5e-7 of the uncentred terms. A result below this share of
 # them may have lost the fourth digit, and is computed again.
 CANCELLATION = 1e-2
 _DWARFED = 1e-9  # |U|² over |m|², below which even float64 must centre the matrix first
 _MOST_FORMED = 64  # such draws are mended one by one; more, and the whole layer is redone
-_CHEAP = 3e-4  # seconds below which a block takes float64 at once
+_CHEAP = 6e-4  # seconds below which a block takes float64 at once
 _SPECTRUM_BY_DEFAULT = 512  # examples; the eigenvalues of more cost as much as all the rest
-
-
-def on_device(batches: np.ndarray, like: Tensor) -> Tensor:
-    return torch.as_tensor(batches, device=like.device)
 
 
 def quadratic_forms(matrix: Tensor, batches: Tensor, shares: Tensor | None = None) -> Tensor:
@@ -60,8 +57,8 @@ def part_of(shares: Tensor | None, draws: Tensor | slice) -> Tensor | None:
 def _sums_by_lookup(matrix: Tensor, batches: Tensor, shares: Tensor | None) -> Tensor:
     places = (batches * len(matrix))[:, :, None] + batches[:, None, :]
     if shares is None:
-        return matrix.take(places).sum((1, 2))
-    return (matrix.take(places).mul_(shares[:, None, :]).sum(2) * shares).sum(1)
+        return take(matrix, places).sum((1, 2))
+    return (take(matrix, places).mul_(shares[:, None, :]).sum(2) * shares).sum(1)
 
 
 def _sums_by_counts(matrix: Tensor, batches: Tensor, shares: Tensor | None) -> Tensor:
@@ -94,8 +91,10 @@ def layer_gram(
     ``blocks`` are the layer's parameters. ``weights`` and ``batches`` hold, for each batch size,
     the wᵢ and the (draw, b) table of examples. Products are in ``dtype`` where that is accurate.
     """
-    costs = Costs.on(weights[0].device)
-    dtypes = [torch.float64 if costs.gram(block.shape) < _CHEAP else dtype for block in blocks]
+    device = weights[0].device
+    wide = wide_type(device)
+    costs = Costs.on(device, wide)
+    dtypes = [wide if costs.gram(block.shape) < _CHEAP else dtype for block in blocks]
     distinct = list({id(weight): weight for weight in weights}.values())
     gram = None
     means = []
@@ -106,7 +105,7 @@ def layer_gram(
         means.append([by_weight[id(weight)] for weight in weights])
     assert gram is not None
     example_squares = gram.diagonal().clone()
-    pair_products = gram.take(pairs)
+    pair_products = take(gram, pairs)
     squares = []
     shares = shares or [None] * len(batches)
     for weight, draws, share in zip(weights, batches, shares, strict=True):
@@ -120,7 +119,7 @@ def layer_gram(
             cancelled = has_cancelled(draw_squares, example_squares, mean_square, draws)
             doubtful = cancelled.nonzero().flatten()
             if len(doubtful) > min(_MOST_FORMED, len(draws) // 8):
-                return layer_gram(blocks, weights, batches, torch.float64, pairs, shares)
+                return with_float64(_exact_gram, device, blocks, weights, batches, pairs, shares)
             if len(doubtful):
                 draw_squares[:, doubtful] = _formed(
                     blocks, weight, draws[doubtful], part_of(share, doubtful)
@@ -134,6 +133,20 @@ def layer_gram(
         mean_square=mean_square,
         example_squares=example_squares,
         pair_products=pair_products,
+    )
+
+
+def _exact_gram(
+    blocks: list[Measured],
+    weights: list[Tensor],
+    batches: list[Tensor],
+    pairs: Tensor,
+    shares: list[Tensor | None],
+) -> LayerGram:
+    """With all products in float64, in which the weights must add up to 1 as well."""
+    weights = [weight.double() / weight.double().sum() for weight in weights]
+    return layer_gram(
+        blocks, weights, batches, torch.float64, pairs, map_tensors(as_float64, shares)
     )
 
 
@@ -234,9 +247,12 @@ def covariance(matrix: Tensor, mean_square: Tensor, spectrum: bool | None) -> di
     """
     n = len(matrix)
     facts = variance_facts(matrix.diagonal(), mean_square)
-    facts["effective_rank"] = (n * facts["trace"] / torch.linalg.vector_norm(matrix)) ** 2
+    norms = [torch.linalg.vector_norm(as_float64(matrix[rows])) for rows in pieces(n, n, matrix)]
+    facts["effective_rank"] = (n * as_float64(facts["trace"])) ** 2 / torch.stack(
+        norms
+    ).square().sum()
     if spectrum is None:
         spectrum = n <= _SPECTRUM_BY_DEFAULT
     if spectrum and bool(facts["trace"].isfinite()):
-        facts["spectrum"] = torch.linalg.eigvalsh(matrix).flip(0).clamp(min=0) / n
+        facts["spectrum"] = torch.linalg.eigvalsh(as_float64(matrix)).flip(0).clamp(min=0) / n
     return facts

@@ -28,7 +28,7 @@ class Job:
 
     @property
     def costs(self) -> Costs:
-        return Costs.on(self.problem.device)
+        return Costs.on(self.problem.device, self.problem.dtype)
 
     @property
     def probed(self) -> Trace:
@@ -49,7 +49,7 @@ class Job:
 def pass_seconds(
     problem: Problem, probed: Trace, size: int, *, forward: bool = True, launches: bool = True
 ) -> float:
-    costs = Costs.on(problem.device)
+    costs = Costs.on(problem.device, problem.dtype)
     tape = probed.tape
     source = problem.source
     times = 1 if source.one_graph else size / len(probed.positions)

@@ -8,8 +8,8 @@ from sgnstats.capture.data.batches import is_ragged
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.local.passes import LocalPasses
 from sgnstats.capture.paths import direct
-from sgnstats.capture.paths.direct import Chunks
 from sgnstats.capture.paths.job import Job
+from sgnstats.capture.paths.running_mean import Chunks
 from sgnstats.capture.probe import RANDOM, has_hooks, has_parameter_hooks
 from sgnstats.capture.request import Measurement
 from sgnstats.capture.trace.graph import survey
@@ -85,4 +85,5 @@ class Local:
                 yield out, passes.gradients(part, first + start, repeat, out)
 
         measurement = direct.measure(job, stream, job.findings.kept or problem)
-        return replace(measurement, local=passes)
+        same_masks = passes.same_masks if passes.is_random else None
+        return replace(measurement, local=passes, same_masks=same_masks)

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from sgnstats.capture.data.batches import is_ragged
 from sgnstats.capture.paths import direct
-from sgnstats.capture.paths.direct import Chunks
 from sgnstats.capture.paths.job import Job
+from sgnstats.capture.paths.running_mean import Chunks
 from sgnstats.capture.probe import KeptForward, Passes
 from sgnstats.capture.request import Measurement
 from sgnstats.tensors.rows import WORKSPACE, workspace
+
+_FEWEST_ROWS_ON_DEVICE = 8
+_MOST_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -60,22 +63,30 @@ class Loop:
     def gradients(self, batches: np.ndarray, first: int = 0, repeat: int = 0) -> Chunks:
         """Each draw is seeded by its number, counted from ``first``."""
         problem = self.job.problem
-        affordable = self.job.request.budget // (8 * problem.dtype.itemsize)
-        entries = min(workspace(problem.device), max(affordable, WORKSPACE))
-        n_rows = min(max(1, entries // problem.parameters.size), max(len(batches), 1), 1024)
-        buffer = problem.empty(n_rows, problem.parameters.size)
+        buffer = problem.empty(min(self._n_rows(), max(len(batches), 1)), problem.parameters.size)
+        slots = problem.parameters.slots(buffer)
         losses: list[Tensor] = []
         for draw, parts in enumerate(self._micro_batches(batches)):
-            row = buffer[len(losses)]
+            out = slots[len(losses)]
             if self.kept is None:
                 key = self.job.request.key(batches.shape[1], first + draw, repeat)
-                loss = problem.batch_gradient(parts, row, key)
+                losses.append(problem.batch_gradient(parts, out, key))
             else:
-                loss = self.kept.gradient(parts[0], row)
-            losses.append(loss.to(problem.device, torch.float64))
-            if len(losses) == n_rows or draw == len(batches) - 1:
-                yield buffer[: len(losses)], torch.stack(losses)
+                losses.append(self.kept.gradient(parts[0], out))
+            if len(losses) == len(buffer) or draw == len(batches) - 1:
+                wide_losses = [loss.to(problem.device, problem.wide) for loss in losses]
+                yield buffer[: len(losses)], torch.stack(wide_losses)
                 losses = []
+
+    def _n_rows(self) -> int:
+        """The draws that are reduced together. On a device, a few at least share the launches."""
+        problem = self.job.problem
+        size = problem.parameters.size
+        wanted = workspace(problem.device)
+        if problem.device.type != "cpu":
+            wanted = max(wanted, _FEWEST_ROWS_ON_DEVICE * size)
+        affordable = max(self.job.request.budget // (8 * problem.dtype.itemsize), WORKSPACE)
+        return int(np.clip(min(wanted, affordable) // size, 1, _MOST_ROWS))
 
     def _micro_batches(self, batches: np.ndarray) -> Iterator[list[Tensor]]:
         problem = self.job.problem
@@ -83,5 +94,7 @@ class Loop:
         if is_ragged(batches) or batches.shape[1] % problem.accumulate:
             yield from map(problem.micro_batches, batches)
             return
-        for block in direct.on_device(problem, batches, 1):
-            yield list(block.view(problem.accumulate, -1))
+        for block in direct.on_device(problem, batches, _MOST_ROWS):
+            parts = block.reshape(len(block) * problem.accumulate, -1).unbind()
+            for start in range(0, len(parts), problem.accumulate):
+                yield list(parts[start : start + problem.accumulate])

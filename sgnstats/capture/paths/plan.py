@@ -1,8 +1,10 @@
 """Choose the paths to try. Nothing is measured here."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from math import inf
 
+from sgnstats.capture.data.batches import filled
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.paths.examples import Examples, FromLayers, FromReceptiveFields, OneByOne
 from sgnstats.capture.paths.factored import Factored
@@ -12,7 +14,7 @@ from sgnstats.capture.paths.local import Local
 from sgnstats.capture.paths.loop import Loop
 from sgnstats.capture.paths.shared import SET_UP, sharing_obstacle
 from sgnstats.capture.paths.vectorised import Vectorised
-from sgnstats.capture.probe import failures_as
+from sgnstats.capture.probe import RANDOM, failures_as, record_batch
 
 _SHARING_MARGIN = 0.9  # costs are rough, so a more elaborate path must win clearly
 _VMAP_MARGIN = 1.3
@@ -33,16 +35,36 @@ def make_plan(job: Job, method: str) -> Plan:
     if method == "loop":
         return Plan((Loop(job),))
     if method == "vectorised":
-        obstacle = findings.only_plain if findings.trace is None else Vectorised(job).obstacle()
+        job = _with_trace(job)
+        obstacle = findings.only_plain if job.findings.trace is None else Vectorised(job).obstacle()
         return Plan(() if obstacle else (Vectorised(job),), obstacle)
     local = [] if Local(job).obstacle() else [Local(job)]
-    if findings.only_plain:
-        return Plan((*local, Loop(job)) if method == "auto" else (), findings.only_plain)
+    if findings.only_plain and method != "auto":
+        return Plan((), findings.only_plain)
     if method != "auto":
         return _sharing(job, [method], allowed=inf)
-    direct = direct_paths(job, [batches.shape for batches in job.batches])
+    shapes = [batches.shape for batches in job.batches]
+    if findings.only_plain == RANDOM and job.problem.device.type != "cpu":
+        traced = _with_trace(job)
+        if traced.findings.trace is not None:
+            return Plan(tuple(direct_paths(traced, shapes)), RANDOM)
+    if findings.only_plain:
+        return Plan((*local, Loop(job)), findings.only_plain)
+    direct = direct_paths(job, shapes)
     sharing = _sharing(job, list(_SHARED_PATHS), allowed=_SHARING_MARGIN * direct[0].cost())
     return Plan((*sharing.paths, *local, *direct), sharing.reason)
+
+
+def _with_trace(job: Job) -> Job:
+    """A random model has not been probed. Vmap needs to know its size and what it does."""
+    problem = job.problem
+    can_run_together = problem.source.stackable and not problem.source.neighbours
+    if job.findings.only_plain != RANDOM or problem.isolation.draws_entropy or not can_run_together:
+        return job
+    with suppress(NotApplicable), job.request.team.in_step():
+        trace = record_batch(problem, filled(job.batches[0][0]))
+        return replace(job, findings=replace(job.findings, trace=trace))
+    return job
 
 
 def direct_paths(job: Job, shapes: list[tuple[int, ...]]) -> list[Loop | Vectorised]:
@@ -50,9 +72,9 @@ def direct_paths(job: Job, shapes: list[tuple[int, ...]]) -> list[Loop | Vectori
     loops = [Loop(job, job.findings.kept)] if job.findings.kept else []
     loops = [loop for loop in loops if not loop.obstacle()] + [Loop(job)]
     vectorised = Vectorised(job)
-    # On the host, a loop over one graph scatters faster than vmap does.
-    is_graph_on_host = job.problem.source.one_graph and job.problem.device.type == "cpu"
-    if is_graph_on_host or vectorised.obstacle():
+    # On the host, a loop scatters over one graph and normalises a batch faster than vmap does.
+    is_slow = job.problem.source.one_graph or job.problem.isolation.writes_tensors(())
+    if (is_slow and job.problem.device.type == "cpu") or vectorised.obstacle():
         return [*loops]
     with_vmap = sum(vectorised.seconds(*shape) for shape in shapes)
     without = sum(loops[0].seconds(*shape) for shape in shapes)

@@ -222,9 +222,10 @@ class SharedPath(ABC):
     def _samples(self, example_weights: Tensor | None) -> list[Sample]:
         job = self.job
         device = job.problem.device
+        wide = job.problem.wide
         positions = self.examples.positions
         n = len(positions)
-        uniform = torch.full((n,), 1 / n, dtype=torch.float64, device=device)
+        uniform = torch.full((n,), 1 / n, dtype=wide, device=device)
         samples: list[Sample] = []
         for batches in job.batches:
             is_whole = n == len(job.problem.source)
@@ -233,13 +234,13 @@ class SharedPath(ABC):
             weights = uniform
             if job.reference != "full":
                 counts = np.bincount(local.ravel(), None if shares is None else shares.ravel(), n)
-                weights = torch.as_tensor(counts / counts.sum(), device=device)
+                weights = torch.as_tensor(counts / counts.sum(), dtype=wide, device=device)
             samples.append(
                 Sample(
                     batches=torch.as_tensor(local[job.share], device=device),
                     shares=None
                     if shares is None
-                    else torch.as_tensor(shares[job.share], device=device),
+                    else torch.as_tensor(shares[job.share], dtype=wide, device=device),
                     weights=weights,
                     telling=telling,
                 )
@@ -297,4 +298,4 @@ class SharedPath(ABC):
             columns, places = request.coordinates_by_parameter[i]
             width = max(len(like), block.shape.pairs + block.shape.tokens)
             for part in pieces(len(places), width, like):
-                add(columns[part], block.entries(places[part]).double())
+                add(columns[part], block.entries(places[part]).to(like.dtype))

@@ -50,6 +50,23 @@ class Sketch:
             self.write(part.split(self.block), buckets[span])
         return buckets
 
+    def places(self, sizes: list[int]) -> Tensor:
+        """Each entry's bucket, plus the number of all buckets if its sign is negative."""
+        device = self._signs.device
+        is_flipped = torch.tensor([1, *self._block_signs[1:]], device=device) < 0
+        places = []
+        for size, span in zip(sizes, self.spans, strict=True):
+            entry = torch.arange(size, device=device)
+            is_negative = (self._signs[entry % self.block] < 0) ^ is_flipped[entry // self.block]
+            is_negative &= size > self.n_buckets
+            places.append((span.start + entry % self.n_buckets + self.size * is_negative).int())
+        return torch.cat(places)
+
+    def of_rows(self, rows: Tensor, places: Tensor) -> Tensor:
+        """The sketches of flat rows, in a few operators however many parameters there are."""
+        by_sign = rows.new_zeros(len(rows), 2 * self.size).index_add_(1, places, rows)
+        return torch.sub(*by_sign.chunk(2, dim=1))
+
     def _fold(self, total: Tensor, buckets: Tensor) -> None:
         """Add up the signed entries in the buckets. This uses ``total`` up."""
         if len(total) == len(buckets):

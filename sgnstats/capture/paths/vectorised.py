@@ -1,7 +1,10 @@
 """The vectorised path: ``torch.func.vmap`` over whole batches."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +14,15 @@ from torch import Tensor, nn
 from sgnstats.capture.data.batches import is_ragged
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.isolation.twins import Substitution
-from sgnstats.capture.paths import direct
-from sgnstats.capture.paths.direct import Chunks
+from sgnstats.capture.paths import direct, masks
 from sgnstats.capture.paths.job import Job
+from sgnstats.capture.paths.running_mean import Chunks
 from sgnstats.capture.probe import failures_as, has_hooks
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.request import Measurement
 from sgnstats.tensors.rows import WORKSPACE
+
+_MOST_ENTRIES = 256 * WORKSPACE  # of the activations and gradients of one call
 
 
 class _BatchLoss(nn.Module):
@@ -41,12 +46,13 @@ class Vectorised:
     def obstacle(self) -> str:
         problem = self.job.problem
         tape = self.job.probed.tape
+        statistics = [buffer for norm in _batch_norms(problem) for buffer in norm.buffers()]
         obstacles = {
             "gradients are accumulated": problem.accumulate > 1,
             "the data is not held as tensors": not problem.source.stackable,
             "the batches differ in size": any(map(is_ragged, self.job.batches)),
             # Under vmap, such a write can leave the tensor unusable or end the interpreter.
-            "the model writes to its tensors": problem.isolation.writes_tensors
+            "the model writes to its tensors": problem.isolation.writes_tensors(statistics)
             or tape.rebinds_data,
             "the model reads values of the batch into Python": bool(tape.escapes),
             "the model runs in half precision": bool(tape.half_precision)
@@ -61,26 +67,38 @@ class Vectorised:
 
     def seconds(self, n_draws: int, size: int) -> float:
         job = self.job
-        forward = not job.problem.source.one_graph  # otherwise the draws of a call share it
-        arithmetic = job.pass_seconds(size, forward=forward, launches=False)
+        arithmetic = job.pass_seconds(size, forward=not self._shares_forward, launches=False)
         per_draw = 1.5 * (arithmetic + direct.reduction_seconds(job))
         per_call = 4 * job.pass_seconds(0) + 100 * job.costs.operator
         return n_draws * per_draw + -(-n_draws // self._draws_per_call(size)) * per_call
 
+    @property
+    def _shares_forward(self) -> bool:
+        """Whether the draws of a call have one forward pass between them."""
+        return self.job.problem.source.one_graph and not self.job.findings.is_random
+
     def run(self) -> Measurement:
-        return direct.measure(self.job, self.gradients, self.job.problem)
+        job = self.job
+        measurement = direct.measure(job, self.gradients, job.problem)
+        if not job.findings.is_random:
+            return measurement
+        return replace(measurement, same_masks=partial(masks.same_masks, job.request))
 
     def _draws_per_call(self, batch_size: int) -> int:
         """As many as keep their activations in the cache."""
         problem = self.job.problem
-        elements = self.job.probed.tape.differentiable.elements
+        tape = self.job.probed.tape
+        elements = (tape.work if self.job.findings.is_random else tape.differentiable).elements
         if not problem.source.one_graph:
             elements *= batch_size / len(self.job.probed.positions)
-        room = WORKSPACE * (2 if problem.device.type == "cpu" else 64)
+        room = 2 * WORKSPACE
+        if problem.device.type != "cpu":  # which has no such cache, and is filled
+            affordable = self.job.request.budget // (8 * problem.dtype.itemsize)
+            room = max(room, min(affordable, _MOST_ENTRIES))
         return int(min(max(room / (elements + problem.parameters.size), 1), 1024))
 
     def gradients(self, batches: np.ndarray, first: int = 0, repeat: int = 0) -> Chunks:
-        """The model is not random, so the numbers of the draws play no part."""
+        """Each draw has the dropout masks of its number, counted from ``first``."""
         problem = self.job.problem
         parameters = problem.parameters
         module = _BatchLoss(problem)
@@ -93,7 +111,8 @@ class Vectorised:
                 swapped = dict(zip(names, values, strict=True))
                 return torch.func.functional_call(module, swapped, (positions,))
 
-        batched = torch.func.vmap(torch.func.grad_and_value(loss), in_dims=(None, 0))
+        randomness = "different" if self.job.findings.is_random else "error"
+        batched = torch.func.vmap(torch.func.grad_and_value(loss), (None, 0), randomness=randomness)
         weights = [tensor.detach() for tensor in parameters.tensors]
         n_rows = min(self._draws_per_call(batches.shape[1]), max(len(batches), 1))
         buffer = problem.empty(n_rows, parameters.size)
@@ -102,9 +121,42 @@ class Vectorised:
                 failures_as(NotApplicable, "vmap cannot run the model"),
                 warnings.catch_warnings(),
                 problem.fresh_pass(),
+                _without_running_statistics(problem),
+                self._masks(batches.shape[1], range(first, first + len(block)), repeat),
                 torch.no_grad(),
             ):
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 parts, losses = batched(weights, block)
+            first += len(block)
             flat = [part.reshape(len(block), -1) for part in parts]
-            yield torch.cat(flat, dim=1, out=buffer[: len(block)]), losses.double()
+            yield torch.cat(flat, dim=1, out=buffer[: len(block)]), losses.to(problem.wide)
+
+    @contextmanager
+    def _masks(self, batch_size: int, draws: range, repeat: int) -> Iterator[None]:
+        job = self.job
+        with ExitStack() as stack:
+            if job.findings.is_random:
+                stack.enter_context(job.problem.isolation.without_draws())
+                stack.enter_context(masks.given_masks(job.request, batch_size, draws, repeat))
+            yield
+
+
+def _batch_norms(problem: Problem) -> list[Any]:
+    """Those of torch's own that take the batch's statistics, and keep a running mean of them."""
+    return [
+        module
+        for module in problem.model.modules()
+        if type(module).forward is nn.BatchNorm1d.forward
+        and module.training
+        and module.track_running_stats
+    ]
+
+
+@contextmanager
+def _without_running_statistics(problem: Problem) -> Iterator[None]:
+    """Vmap cannot write them, and in training they do not enter the output."""
+    with ExitStack() as undo:
+        for norm in _batch_norms(problem):
+            undo.callback(setattr, norm, "track_running_stats", True)
+            norm.track_running_stats = False
+        yield

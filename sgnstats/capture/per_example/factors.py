@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.costs import Costs, Shape
+from sgnstats.tensors.devices import wide_type, widened
 from sgnstats.tensors.rows import (
     WORKSPACE,
     pieces,
@@ -95,7 +96,7 @@ class Dense:
     def gram(self, dtype: torch.dtype) -> Tensor:
         """gᵢ · gⱼ in float64, with products in ``dtype``."""
         n, size = self.values.shape
-        gram = self.values.new_zeros(n, n, dtype=torch.float64)
+        gram = self.values.new_zeros(n, n, dtype=wide_type(self.values.device))
         run = max(_FEWEST_COLUMNS_IN_A_RUN, WORKSPACE // n)
         for start in range(0, size, run):
             gram += self_product(self.values[:, start : start + run].to(dtype))
@@ -272,17 +273,17 @@ class Product:
         The products are in ``dtype``. With many pairs it is cheaper to write the gradients out.
         """
         block = replace(self, left=self.left.to(dtype), right=self.right.to(dtype))
-        costs = Costs.on(self.left.device)
+        costs = Costs.on(self.left.device, dtype)
         if costs.gram_written_out(self.shape) < costs.gram_from_factors(self.shape):
             return block.dense().gram(dtype)
         kernel = block.kernel()
         if self.example is None:
-            return kernel.mul_(self_product(block.left)).double()
+            return widened(kernel.mul_(self_product(block.left)))
         return block._sum_over_pairs(kernel)
 
     def kernel(self) -> Tensor:
         """aᵣ · aₛ for all rows r and s of the table."""
-        costs = Costs.on(self.left.device)
+        costs = Costs.on(self.left.device, self.right.dtype)
         is_dense = costs.dense_kernel(self.shape) < costs.sparse_kernel(self.shape)
         return (self_product if is_dense else sparse_self_product)(self.right)
 
@@ -297,7 +298,7 @@ class Product:
         starts = starts_of(self._counts)
         bounds = [*starts.tolist(), n_pairs]
         in_order = torch.arange(n_pairs, device=row.device)
-        gram = kernel.new_zeros(self.n, self.n, dtype=torch.float64)
+        gram = kernel.new_zeros(self.n, self.n, dtype=wide_type(kernel.device))
         for group in pieces(self.n, 2 * n_pairs**2 // self.n, kernel):
             first = bounds[group.start]
             last = bounds[group.stop]

@@ -29,6 +29,8 @@ from sgnstats.capture.per_example.factors import (
     tile_rows,
 )
 from sgnstats.capture.per_example.tabled import Tabled
+from sgnstats.capture.trees import with_float64
+from sgnstats.tensors.devices import wide_type, widened
 from sgnstats.tensors.rows import pieces, self_product, starts_of
 from sgnstats.tensors.rows import workspace as device_workspace
 
@@ -227,7 +229,7 @@ def _gram_of_positions(term: Outer, dtype: torch.dtype) -> Tensor:
     """Σₛ Σₜ (uᵢₛ · uⱼₜ)(vᵢₛ · vⱼₜ), for one tile of examples i and one of j ≥ i at a time."""
     n, n_positions, _ = term.right.shape
     side = max(int(device_workspace(term.right.device) ** 0.5) // (2 * n_positions), 1)
-    gram = term.right.new_zeros(n, n, dtype=torch.float64)
+    gram = term.right.new_zeros(n, n, dtype=wide_type(term.right.device))
 
     def tile(examples: slice) -> list[Tensor]:
         return [factor[examples].flatten(0, 1).to(dtype) for factor in (term.left, term.right)]
@@ -259,10 +261,10 @@ def _gram_of_tokens(term: Outer, dtype: torch.dtype) -> Tensor:
     token = key // n
     example = key % n
     cuts = torch.searchsorted(token, token[::_STRETCH].contiguous()).unique().tolist()
-    gram = rows.new_zeros(n, n, dtype=torch.float64)
+    gram = rows.new_zeros(n, n, dtype=wide_type(rows.device))
     for start, stop in zip(cuts, [*cuts[1:], len(key)], strict=True):
         here = slice(start, stop)
-        products = self_product(rows[here]).mul_(token[here, None] == token[here]).double()
+        products = widened(self_product(rows[here]).mul_(token[here, None] == token[here]))
         by_column = products.new_zeros(n, stop - start).index_add_(0, example[here], products)
         gram.index_add_(1, example[here], by_column)
     return gram
@@ -385,7 +387,13 @@ def group_products(gradients: Gradients, size: int) -> Tensor:
     is_doubtful = ~is_sound(products.diagonal(dim1=1, dim2=2), terms).all(1)
     if bool(is_doubtful.any()):
         examples = is_doubtful.repeat_interleave(size).nonzero().flatten()
-        products[is_doubtful], _ = _products(gradients.take(examples).to(torch.float64), size)
+        doubtful = gradients.take(examples)
+        products[is_doubtful] = with_float64(_exact_products, terms.device, doubtful, size)
+    return products
+
+
+def _exact_products(gradients: Gradients, size: int) -> Tensor:
+    products, _ = _products(gradients.to(torch.float64), size)
     return products
 
 
@@ -399,7 +407,7 @@ def _products(gradients: Gradients, size: int) -> tuple[Tensor, Tensor]:
     """The products, and Σₜ |uₜ|²|vₜ|² as (group, i) in the precision that was used."""
     if isinstance(gradients, Dense):
         runs = gradients.values.unflatten(0, (-1, size)).split(_RUN, dim=2)
-        products = self_product(runs[0]).double()
+        products = widened(self_product(runs[0]))
         for run in runs[1:]:
             products += self_product(run)
         return products, products.diagonal(dim1=1, dim2=2).to(gradients.values.dtype)
@@ -407,7 +415,7 @@ def _products(gradients: Gradients, size: int) -> tuple[Tensor, Tensor]:
         return gradients.group_products(size)
     groups = [term.grouped(size) for term in gradients.terms]
     like = groups[0].right
-    products = like.new_zeros(len(like), size, size, dtype=torch.float64)
+    products = like.new_zeros(len(like), size, size, dtype=wide_type(like.device))
     terms = like.new_zeros(len(like), size)
     for k, one in enumerate(groups):
         for other in groups[k:]:

@@ -18,6 +18,7 @@ from sgnstats.capture.per_example import ghost
 from sgnstats.capture.per_example.factors import Dense
 from sgnstats.capture.per_example.ghost import Ghost, Gradients, Held, Outer
 from sgnstats.capture.per_example.tabled import Tabled
+from sgnstats.tensors.devices import wide_type, widened
 from sgnstats.tensors.rows import pieces
 
 _LARGEST_PAIRED_GROUP = 32  # examples; more have so many pairs that writing them out is cheaper
@@ -74,7 +75,8 @@ class Scaled:
             products = _paired(block.terms[0], self.scaling.to(dtype), size)
             if bool(products.isfinite().all()):
                 return products
-        products = self.scaling.new_zeros(self.shape.n // size, size, size, dtype=torch.float64)
+        wide = wide_type(self.scaling.device)
+        products = self.scaling.new_zeros(self.shape.n // size, size, size, dtype=wide)
         for _, tile in self.tiles(dtype):
             products += ghost.group_products(Dense(tile), size)
             del tile
@@ -98,10 +100,10 @@ def _paired(term: Outer, scaling: Tensor, size: int) -> Tensor:
     def by_pair(vectors: Tensor) -> Tensor:
         return vectors.index_select(1, earlier).mul_(vectors.index_select(1, later))
 
-    products = matrix.new_empty(len(left), size, size, dtype=torch.float64)
+    products = matrix.new_empty(len(left), size, size, dtype=wide_type(matrix.device))
     for groups in pieces(len(left), 2 * len(earlier) * sum(matrix.shape), matrix):
         mapped = by_pair(right[groups]) @ matrix.T
-        pairs = mapped.mul_(by_pair(left[groups])).sum(2).double()
+        pairs = widened(mapped.mul_(by_pair(left[groups])).sum(2))
         products[groups, earlier, later] = pairs
         products[groups, later, earlier] = pairs
     sizes = left_sizes * right_sizes
@@ -111,4 +113,4 @@ def _paired(term: Outer, scaling: Tensor, size: int) -> Tensor:
 def _normalised(vectors: Tensor) -> tuple[Tensor, Tensor]:
     """Each vector over its largest entry, so that no product underflows; and those entries."""
     largest = vectors.abs().amax(-1, keepdim=True).clamp_(min=torch.finfo(vectors.dtype).tiny)
-    return vectors / largest, largest.double()
+    return vectors / largest, widened(largest)

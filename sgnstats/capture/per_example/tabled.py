@@ -12,7 +12,8 @@ from torch import Tensor
 
 from sgnstats.capture.costs import Costs
 from sgnstats.capture.per_example.factors import Dense, Product
-from sgnstats.tensors.rows import Runs, row_sums, starts_of
+from sgnstats.tensors.devices import widened
+from sgnstats.tensors.rows import Runs, row_sums, starts_of, take
 
 
 @dataclass(frozen=True)
@@ -86,12 +87,12 @@ class Tabled:
         rows = product.row_of_pair()
         parts = zip(*(t.split(counts) for t in (product.left, rows, members)), strict=True)
         products = [
-            member.T @ (left @ left.T).mul_(kernel.take(row[:, None] * len(kernel) + row)) @ member
+            member.T @ (left @ left.T).mul_(take(kernel, row[:, None] * len(kernel) + row)) @ member
             for left, row, member in parts
         ]
         own = product.left.square().sum(1) * kernel.diagonal()[rows]
         terms = own.new_zeros(product.n).index_add_(0, product.example, own)
-        return torch.stack(products).double(), terms.view(-1, size)
+        return widened(torch.stack(products)), terms.view(-1, size)
 
     @cached_property
     def _by_column(self) -> tuple[Tensor, Tensor, Tensor] | None:

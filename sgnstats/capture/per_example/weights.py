@@ -47,7 +47,7 @@ def example_weights(problem: Problem, findings: Findings, trace: Trace) -> Tenso
         raise NotApplicable("the terms of the loss's denominator cannot be told apart by example")
     terms = denominator.terms(probed.tape, trace.tape)
     rows = rows_of(problem, trace, layout, tuple(terms.shape))
-    weights = rows.total(rows.pick(terms).double()).values.sum(1)
+    weights = rows.total(rows.pick(terms).to(problem.wide)).values.sum(1)
     if not bool((weights >= 0).all() & weights.isfinite().all() & weights.any()):
         raise NotApplicable("the loss's denominator is not positive on all the data")
     return weights

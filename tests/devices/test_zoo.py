@@ -1,0 +1,88 @@
+"""On a device, every path gives the host's numbers for every model of the zoo."""
+
+import copy
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import torch_geometric.nn as gnn
+from torch import nn
+from torch_geometric.data import Data
+
+import sgnstats as sgn
+from tests.capture import zoo
+from tests.capture.calls import CE, PATHS
+from tests.device import DEVICE
+
+
+def nodes():
+    edges = torch.randint(30, (2, 120))
+    return Data(torch.randn(30, 5), edges, y=zoo.labels(), train_mask=torch.arange(30) < 20)
+
+
+def graphs():
+    return [Data(torch.randn(4, 5), torch.randint(4, (2, 6)), y=label) for label in zoo.labels()]
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = gnn.GIN(5, 6, 2, 3)
+
+    def forward(self, x, edge_index, batch):
+        return gnn.global_add_pool(self.layers(x, edge_index), batch)
+
+
+MODELS = {
+    **zoo.WITH_SITES,
+    **zoo.WITHOUT_SITES,
+    **{f"coupled: {name}": (build, zoo.table) for name, build in zoo.COUPLED.items()},
+    "gcn": (lambda: gnn.GCN(5, 6, 2, 3), nodes),
+    "gin": (lambda: gnn.GIN(5, 6, 2, 3), nodes),
+    "gat": (lambda: gnn.GAT(5, 6, 2, 3, heads=2), nodes),
+    "graphs": (Pooled, graphs),
+}
+NOT_UNDER_VMAP = {
+    *zoo.WITHOUT_SITES.keys() - {"prelu", "transposed conv"},
+    *("coupled: read with item", "coupled: read with tolist", "gat", "graphs"),
+}
+OPTIONS = {"batch_size": 6, "n_draws": 12, "rng": 0, "coordinates": 5, "n_projections": 2}
+SIGNED = ["coordinate", "projection", "example_projection", "layer_squared_gradient_norm"]
+# These hold zeros by symmetry, where only rounding is left.
+BY_LAYER = ["layer_norm", "batch_layer_norm", "example_layer_norm", "layer_product_variance"]
+
+
+@cache
+def on_host(name):
+    torch.manual_seed(0)
+    model, data = (make() for make in MODELS[name])
+    return model, data, sgn.capture_noise(model, CE, data, method="loop", **OPTIONS)
+
+
+def paths_of(name):
+    paths = ["vectorised", "loop"] if name.startswith("coupled") else PATHS
+    return [path for path in paths if path != "vectorised" or name not in NOT_UNDER_VMAP]
+
+
+def assert_same(noise, expected):
+    assert noise.attrs["reference"] == expected.attrs["reference"], noise.attrs["reference_reason"]
+    assert set(noise) == set(expected), noise.attrs.get("example_reason")
+    for name, values in expected.items():
+        share = 1e-4 if name in SIGNED else 1e-6 if name in [*BY_LAYER, "spectrum"] else 0
+        assert noise[name].dtype == values.dtype, name
+        floor = share * float(abs(values).max())
+        np.testing.assert_allclose(noise[name], values, rtol=1e-4, atol=floor, err_msg=name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_zoo_on_every_path(name, rules):
+    model, data, expected = on_host(name)
+    model = copy.deepcopy(model).to(DEVICE)
+    for method in paths_of(name):
+        noise = sgn.capture_noise(model, CE, data, method=method, **OPTIONS)
+        assert (noise.attrs["method"], noise.attrs["dtype"]) == (method, "float32")
+        assert noise.attrs["device"].startswith(DEVICE.type)
+        assert_same(noise, expected)
+        if method == "gram" and name in zoo.WITH_SITES:
+            assert noise.attrs["method_reason"].endswith("from one backward pass")
