@@ -90,6 +90,23 @@ def _mapped(function, value):
     return function(value)
 
 
+@cache
+def _tensor_places(operator):
+    if torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__):
+        return []
+    return [i for i, each in enumerate(operator._schema.arguments) if str(each.type) == "Tensor"]
+
+
+def _with_tensors_for_numbers(operator, args):
+    """A number that torch has wrapped as a tensor reaches Python as a number again."""
+    args = list(args)
+    for i in _tensor_places(operator):
+        if i < len(args) and isinstance(args[i], int | float):
+            dtype = torch.result_type(rules.tensors_in(args)[0], args[i])
+            args[i] = torch.tensor(args[i], dtype=dtype, device="cpu")
+    return args
+
+
 def _run(operator, *args, **kwargs):
     aliases = {}  # by the id of the host's tensor: itself, and the device's
 
@@ -117,7 +134,8 @@ def _run(operator, *args, **kwargs):
         rules.check_call(operator, args, kwargs)
         host_kwargs = {name: _mapped(to_host, value) for name, value in kwargs.items()}
         with _own_random_numbers(kwargs.get("generator")) if is_random else nullcontext():
-            result = cells.KERNELS.get(operator, operator)(*_mapped(to_host, args), **host_kwargs)
+            host_args = _with_tensors_for_numbers(operator, _mapped(to_host, args))
+            result = cells.KERNELS.get(operator, operator)(*host_args, **host_kwargs)
         return _mapped(to_device, result)
 
 
