@@ -3,6 +3,7 @@
 import warnings
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from weakref import WeakValueDictionary
 
 import torch
 from torch.utils.backend_registration import (
@@ -56,6 +57,13 @@ class _Module(_DummyBackendModule):
 
 
 class _DeviceGenerator(_HostGenerator):
+    """It reaches an operator as another Python object, so it is known by its address."""
+
+    alive = WeakValueDictionary()
+
+    def __init__(self):
+        self.alive[self._cdata] = self
+
     @property
     def device(self):
         return torch.device(NAME, 0)
@@ -73,7 +81,7 @@ class _EitherGenerator(type):
 
 @contextmanager
 def _own_random_numbers(generator):
-    if generator is not None and generator.device.type != NAME:
+    if generator is not None and generator._cdata not in _DeviceGenerator.alive:
         raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
     hosts_state = torch.default_generator.get_state()
     torch.default_generator.set_state(_generator.get_state())
