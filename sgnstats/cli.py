@@ -76,7 +76,9 @@ def run(
     out: Annotated[
         Path | None, _option("Folder for the results. Default: sgnstats-results.")
     ] = None,
-    device: Annotated[str | None, _option("auto (default), cpu or cuda.")] = None,
+    device: Annotated[
+        str | None, _option("auto (default: cuda if present, else cpu), cpu, cuda, cuda:N or mps.")
+    ] = None,
     task: Annotated[
         str | None, _option("classification or regression, where the targets leave it open.")
     ] = None,
@@ -253,7 +255,7 @@ def sweep(
         Path, typer.Argument(help="A TOML file of settings, in which lists make the grid.")
     ],
     jobs: Annotated[
-        int | None, _option("Processes on this machine. Default: one per core.")
+        int | None, _option("Runs at a time. Default: one per GPU, or on the CPU one per core.")
     ] = None,
     scheduler: Annotated[
         str | None, _option("The address of a Dask scheduler, to run there.")

@@ -8,6 +8,7 @@ import xarray as xr
 from sgnstats.analysis import Analysis, analyze
 from sgnstats.experiment.folder import write_record
 from sgnstats.experiment.identity import digest_of, run_name
+from sgnstats.experiment.task import with_card_name
 from sgnstats.stats.fits.fitting import FOR_RUNS
 from sgnstats.store.netcdf import load, save
 from sgnstats.store.noise_file import is_whole
@@ -39,7 +40,7 @@ def run(settings: Settings, folder: Path, *, venue: str = "icml", progress: bool
         from sgnstats.workloads.trainer import noise_of
 
         folder.mkdir(parents=True, exist_ok=True)  # fail before the training, not after it
-        save(noise_of(settings, progress=progress), path)
+        save(with_card_name(noise_of(settings, progress=progress)), path)
     noise = load(path)
     analysis = analyze(noise, families=FOR_RUNS, rng=settings.seed)
     model = _TITLES.get(settings.model, settings.model.upper().replace("-LEE", " (Lee et al.)"))

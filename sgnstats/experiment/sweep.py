@@ -2,13 +2,14 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
+from contextlib import closing
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from joblib import cpu_count
 from pydantic import BaseModel
 from rich.console import Console
 from rich.progress import track
@@ -48,9 +49,13 @@ def sweep(
 
     Returns the table of all runs in ``folder``, one row per run and measured step, which is also
     written there as results.csv. Finished runs are skipped, unless one of their files is damaged.
-    A failed run has its ``error`` in the table, and is tried again next time. Each run has one
-    thread and a seed derived from its settings, so ``jobs`` (by default one per core) and a Dask
-    ``scheduler`` change no result.
+    A failed run has its ``error`` in the table, and is tried again next time.
+
+    ``jobs`` runs go on at a time: by default one on each GPU, or on the CPU one per core. More are
+    spread evenly over the GPUs, as are the workers of a Dask ``scheduler``. Each run has one thread
+    and a seed derived from its settings, so on one kind of CPU neither keyword changes a result. A
+    GPU rounds differently, also from one run to the next, and draws other random numbers than the
+    CPU does. The columns ``device_used`` and ``device_name`` say where each run was.
     """
     return _sweep(grid(settings), Path(folder), jobs, scheduler)[0]
 
@@ -68,36 +73,46 @@ def _sweep(
 ) -> tuple[pd.DataFrame, dict[str, list[str]]]:
     if jobs is not None and scheduler is not None:
         raise ValueError("Give jobs or a scheduler, not both: a cluster's workers are its jobs.")
-    jobs = cpu_count(only_physical_cores=False) if jobs is None else count("jobs", jobs)
-    content, tasks = cache(lambda path: path and path.read_bytes()), {}
+    if jobs is not None:
+        jobs = count("jobs", jobs)
     digest = cache(digest_of)  # a data file is hashed once, however many runs use it
+    tasks = {}
+    files = {}
     outcomes: dict[str, list[str]] = {"finished": [], "skipped": [], "failed": []}
     for settings in runs:
-        path = folder / "runs" / f"{(name := run_name(settings, digest))}.json"
-        if _is_finished(path):
+        name = run_name(settings, digest)
+        if _is_finished(folder / "runs" / f"{name}.json"):
             outcomes["skipped"].append(name)
-        else:
-            tasks[name] = Task(
-                name, settings, derived_seed(settings, digest), content(data_file(settings))
-            )
+            continue
+        data_key = None
+        if path := data_file(settings):
+            data_key = f"{digest(path)[:16]}/{path.name}"  # the name is the data's title
+            files[data_key] = path
+        tasks[name] = Task(name, settings, derived_seed(settings, digest), data_key)
     (folder / "runs").mkdir(parents=True, exist_ok=True)
-    pending, console = list(tasks.values()), Console(stderr=True)
-    results = (
-        pools.on_dask(pending, scheduler) if scheduler and pending else pools.locally(pending, jobs)
-    )
-    for outcome in track(
-        results,
-        "Runs",
-        len(pending),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    ):
-        _store(folder / "runs", tasks[outcome.name], outcome)
-        outcomes["failed" if outcome.error else "finished"].append(outcome.name)
+    console = Console(stderr=True)
+    is_hidden = not console.is_terminal
+    with closing(_started(list(tasks.values()), files, jobs, scheduler)) as results:
+        for outcome in track(
+            results, "Runs", len(tasks), console=console, transient=True, disable=is_hidden
+        ):
+            _store(folder / "runs", tasks[outcome.name], outcome)
+            outcomes["failed" if outcome.error else "finished"].append(outcome.name)
     table = sweep_table(folder)
     write_csv(table, folder / "results.csv")
     return table, outcomes
+
+
+def _started(
+    tasks: list[Task], files: dict[str, Path], jobs: int | None, scheduler: str | None
+) -> Generator[Outcome, None, None]:
+    if not (scheduler and tasks):
+        return pools.locally(tasks, files, jobs)
+    if not find_spec("distributed"):
+        raise ValueError("A scheduler needs Dask. Install sgnstats with the extra 'cluster'.")
+    from sgnstats.experiment.cluster import on_dask
+
+    return on_dask(tasks, files, scheduler)
 
 
 def _store(folder: Path, task: Task, outcome: Outcome) -> None:
@@ -112,6 +127,8 @@ def _store(folder: Path, task: Task, outcome: Outcome) -> None:
         "settings": {**used.model_dump(), "seed": task.settings.seed},
         "given": list(given),
         "derived_seed": task.seed,
+        "device_used": outcome.device,
+        "device_name": outcome.device_name,
         "error": outcome.error,
         "rows": outcome.rows,
     }
@@ -157,6 +174,8 @@ def sweep_table(folder: Path) -> pd.DataFrame:
             "run": name,
             **{key: record["settings"].get(key, record.get(key)) for key in keys},
             "derived_seed": record["derived_seed"],
+            "device_used": record.get("device_used", ""),  # release 0.1.0 stored neither
+            "device_name": record.get("device_name", ""),
             "status": "failed" if record["error"] else "finished",
             "error": record["error"],
             "step": None,

@@ -1,27 +1,27 @@
-"""One run of a sweep, as a worker does it. It reads and writes no shared file."""
+"""One run of a sweep, as a worker does it. It writes no file."""
 
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from math import nan
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import xarray as xr
+from typing import TYPE_CHECKING, Any
 
 from sgnstats._version import __version__
-from sgnstats.stats.fits.fitting import FOR_RUNS
+from sgnstats.experiment import gpus
 from sgnstats.workloads.settings import Settings
 
-_COLUMNS = [
-    *"verdict alpha alpha_low alpha_high n_tail gaussian_ratio n_half tail_sample best_fit".split(),
-    *(f"{statistic}_{family}" for statistic in ("p", "qq") for family in FOR_RUNS),
-]
-_ONE_AT_A_TIME = threading.Lock()  # torch's generator and thread count belong to the process
+if TYPE_CHECKING:  # a scheduler imports this module, and needs none of the large libraries
+    import xarray as xr
+
+DIED = "Its worker died each time that it ran, perhaps for lack of memory."
+ONE_AT_A_TIME = threading.RLock()  # torch's generator and thread count belong to the process
+_COLUMNS = (
+    "verdict alpha alpha_low alpha_high n_tail gaussian_ratio n_half tail_sample best_fit".split()
+)
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,18 @@ class Task:
     name: str
     settings: Settings  # as in the grid
     seed: int  # derived from them
-    content: bytes | None  # of the user's data file
+    data_key: str | None = None  # the path of the user's data within a worker's data folder
     version: str = __version__
 
 
 @dataclass(frozen=True)
 class Outcome:
     name: str
-    noise: xr.Dataset | None
-    rows: list[dict[str, Any]]  # one per measured step
+    noise: "xr.Dataset | None" = None
+    rows: list[dict[str, Any]] = field(default_factory=list)  # one per measured step
     error: str = ""
+    device: str = ""  # the one that was used
+    device_name: str = ""
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def single_threaded() -> Iterator[None]:
     from threadpoolctl import threadpool_limits
 
     threads = torch.get_num_threads()
-    with _ONE_AT_A_TIME, threadpool_limits(1):
+    with ONE_AT_A_TIME, threadpool_limits(1):
         torch.set_num_threads(1)
         try:
             yield
@@ -56,37 +58,46 @@ def single_threaded() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
-def work(task: Task) -> Outcome:
-    from sgnstats.workloads.trainer import noise_of
-
-    noise = None
+def work(task: Task, device: str, data_folder: Path) -> Outcome:
     warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from importing PyG
+    outcome = Outcome(task.name)
     try:
         if task.version != __version__:
             raise ValueError(
                 f"The worker has sgnstats {__version__}, and the driver {task.version}."
             )
-        with (
-            single_threaded(),
-            tempfile.TemporaryDirectory() as scratch,
-            redirect_stdout(sys.stderr),
-        ):
-            settings = named = task.settings.model_copy(update={"seed": task.seed})
-            if task.content is not None:
-                (path := Path(scratch) / Path(settings.data).name).write_bytes(task.content)
-                settings = settings.model_copy(update={"data": str(path)})
-            noise = noise_of(settings)
-            used = Settings.model_validate_json(noise.attrs["config"])
-            noise.attrs["config"] = used.model_copy(update={"data": named.data}).model_dump_json()
-            return Outcome(task.name, noise, summary_rows(noise, task.seed))
+        with single_threaded(), gpus.selected(device), redirect_stdout(sys.stderr):
+            outcome = replace(outcome, device=device, device_name=gpus.card_name(device))
+            noise = _noise_of(task, device, data_folder)
+            outcome = replace(outcome, noise=noise)
+            return replace(outcome, rows=summary_rows(noise, task.seed))
     except Exception as error:  # whatever it is, the other runs go on
-        return Outcome(task.name, noise, [], f"{type(error).__name__}: {error}")
+        return replace(outcome, error=f"{type(error).__name__}: {error}")
 
 
-def summary_rows(noise: xr.Dataset, seed: int) -> list[dict[str, Any]]:
+def _noise_of(task: Task, device: str, data_folder: Path) -> "xr.Dataset":
+    """Its stored settings name the data and the device as the grid does, not as this worker does."""
+    from sgnstats.workloads.trainer import noise_of
+
+    in_grid = {"data": task.settings.data, "device": task.settings.device}
+    data = str(data_folder / task.data_key) if task.data_key else task.settings.data
+    here = {"data": data, "device": device, "seed": task.seed}
+    noise = with_card_name(noise_of(task.settings.model_copy(update=here)))
+    used = Settings.model_validate_json(noise.attrs["config"])
+    return noise.assign_attrs(config=used.model_copy(update=in_grid).model_dump_json())
+
+
+def with_card_name(noise: "xr.Dataset") -> "xr.Dataset":
+    name = gpus.card_name(noise.attrs["device"])
+    return noise.assign_attrs(device_name=name) if name else noise
+
+
+def summary_rows(noise: "xr.Dataset", seed: int) -> list[dict[str, Any]]:
     """A run's numbers, one row per measured step."""
     from sgnstats.analysis import analyze
+    from sgnstats.stats.fits.fitting import FOR_RUNS
 
+    columns = [*_COLUMNS, *(f"{kind}_{family}" for kind in ("p", "qq") for family in FOR_RUNS)]
     analysis = analyze(noise.drop_vars("layer_norm"), families=FOR_RUNS, rng=seed)
     rows = []
     for step, stage in analysis.stages.items():
@@ -100,7 +111,7 @@ def summary_rows(noise: xr.Dataset, seed: int) -> list[dict[str, Any]]:
                 "step": step,
                 **scalars,
                 "median_norm": float(at["norm"].median()),
-                **{column: row.get(column, np.nan) for column in _COLUMNS},  # NaN if dead
+                **{column: row.get(column, nan) for column in columns},  # NaN if dead
                 "p_gaussian": row["gaussian_pvalue"],
             }
         )

@@ -107,11 +107,12 @@ def _sentences(record: dict[str, Any], known: dict[str, Any]) -> Iterator[str]:
             f"At fixed weights{steps and f' ({steps})'}, in {known['mode']} mode, {n:,} batches "
             f"of size {known['batch_size']} were {how}{among}."
         )
+        card = f", {known['device_name']}" if known.get("device_name") else ""
         yield (
             f"The noise of a batch is its gradient minus "
             f"{_REFERENCES.get(known['reference'], 'a reference that differs by step')}; "
             f"its Euclidean norm was computed on the {known['method']} path ({known['dtype']}, "
-            f"{known['device']}, seed {known['seed']})."
+            f"{known['device']}{card}, seed {known['seed']})."
         )
     else:
         yield f"The sample holds {n:,} values."

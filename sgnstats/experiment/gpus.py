@@ -1,0 +1,54 @@
+"""This machine's GPUs, and which of them a run may use. Torch is imported only to ask."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def count() -> int:
+    """Of the CUDA devices that this process may see. Counting creates no context on them."""
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def uuids() -> dict[str, str]:
+    """By device. Unlike ``cuda:0``, a UUID names the same card in every process and on every host."""
+    import torch
+
+    return {f"cuda:{i}": str(torch.cuda.get_device_properties(i).uuid) for i in range(count())}
+
+
+def candidates(requested: str) -> list[str]:
+    """The devices here that meet a run's setting. One that is absent is for the run to refuse."""
+    if requested in ("auto", "cuda") and (n_gpus := count()):
+        return [f"cuda:{i}" for i in range(n_gpus)]
+    return ["cpu" if requested == "auto" else requested]
+
+
+def card_name(device: str) -> str:
+    """Such as "NVIDIA A100-SXM4-80GB". It is empty for the CPU, and where torch does not tell."""
+    import torch
+
+    kind = device.partition(":")[0]
+    if kind == "mps":
+        return getattr(torch.backends.mps, "get_name", str)()
+    name_of = getattr(getattr(torch, kind, None), "get_device_name", None)
+    return name_of(device) if name_of else ""
+
+
+@contextmanager
+def selected(name: str) -> Iterator[None]:
+    """Make a GPU the current one, so that nothing lands on ``cuda:0``, and free its memory after."""
+    import torch
+
+    from sgnstats.tensors.devices import resolve_device
+
+    device = resolve_device(name)
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device):
+        try:
+            yield
+        finally:
+            torch.cuda.empty_cache()
