@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
+from sgnstats._folders import lend_folders_to_libraries
+from sgnstats._text import spell_standard_streams
 from sgnstats._version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -290,6 +292,8 @@ def report(
 
 
 def main() -> None:
+    spell_standard_streams()
+    lend_folders_to_libraries()
     warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from importing PyG
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     app(prog_name="sgnstats")

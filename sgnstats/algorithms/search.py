@@ -6,11 +6,12 @@ node i meets. For a cut, it lists its neighbours.
 
 import heapq
 
-import numba
 import numpy as np
 
+from sgnstats._compiled import compiled
 
-@numba.njit(cache=True)
+
+@compiled()
 def greedy_cover(
     starts: np.ndarray, items: np.ndarray, n_constraints: int, pairs: np.ndarray, ties: np.ndarray
 ) -> np.ndarray:  # pragma: no cover
@@ -36,7 +37,7 @@ def greedy_cover(
     return chosen
 
 
-@numba.njit(cache=True)
+@compiled()
 def drop_needless(
     starts: np.ndarray, items: np.ndarray, counts: np.ndarray, order: np.ndarray
 ) -> np.ndarray:  # pragma: no cover
@@ -50,7 +51,7 @@ def drop_needless(
     return chosen
 
 
-@numba.njit(cache=True)
+@compiled()
 def anneal_cover(
     starts: np.ndarray,
     items: np.ndarray,
@@ -72,7 +73,7 @@ def anneal_cover(
     return chosen
 
 
-@numba.njit(cache=True)
+@compiled()
 def settle_spins(
     starts: np.ndarray,
     items: np.ndarray,
@@ -92,7 +93,7 @@ def settle_spins(
     return spins > 0
 
 
-@numba.njit(cache=True)
+@compiled()
 def greedy_cut(
     starts: np.ndarray, items: np.ndarray, weights: np.ndarray, gains: np.ndarray, ties: np.ndarray
 ) -> np.ndarray:  # pragma: no cover
@@ -111,7 +112,7 @@ def greedy_cut(
     return side
 
 
-@numba.njit(cache=True, fastmath=True)
+@compiled(fastmath=True)
 def relax_cut(
     starts: np.ndarray, items: np.ndarray, weights: np.ndarray, vectors: np.ndarray
 ) -> None:  # pragma: no cover

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from sgnstats._compiled import compiled
 from sgnstats.algorithms.instance import Instance
 
 
@@ -35,7 +35,7 @@ def low_stretch_forest(g: Instance, rng: np.random.Generator) -> np.ndarray:
     return _grow_and_contract(g.n, g.edges, rng)
 
 
-@numba.njit(cache=True)
+@compiled()
 def _grow_and_contract(
     n: int, edges: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:  # pragma: no cover
@@ -75,7 +75,7 @@ def solve_forest(automaton: Automaton, g: Instance, forest: np.ndarray) -> np.nd
     )
 
 
-@numba.njit(cache=True)
+@compiled()
 def _program(
     starts: np.ndarray,
     items: np.ndarray,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sgnstats._text import printable, printable_table
 from sgnstats.analysis.rows import summary_row
 from sgnstats.stats.gaussian.baseline import GaussianBaseline, NormalityTest
 from sgnstats.stats.results import brief, plain
@@ -121,9 +122,11 @@ class Analysis:
             yield "\n".join(f"Note: {note}" for note in notes)
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            s if isinstance(s, str) else s.to_string(float_format=brief) for s in self._sections()
+        blocks = (
+            s if isinstance(s, str) else printable_table(s).to_string(float_format=brief)
+            for s in self._sections()
         )
+        return printable("\n\n".join(blocks))
 
     def _repr_html_(self) -> str:
         return "".join(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from time import perf_counter
 
+from sgnstats._text import printable
 from sgnstats.capture.isolation import observing_passes
 from sgnstats.capture.schedule import Schedule
 
@@ -20,7 +21,7 @@ def say(text: str) -> None:
 
 def _write(text: str) -> None:
     with suppress(Exception):  # a closed pipe must not end the training
-        sys.stderr.write(text)
+        sys.stderr.write(printable(text, sys.stderr))
         sys.stderr.flush()
 
 

@@ -1,17 +1,18 @@
 """The law of a diffusion on a grid, reflected at both ends."""
 
-import numba
 import numpy as np
 
+from sgnstats._compiled import compiled
 
-@numba.njit(cache=True, inline="always")
+
+@compiled(inline="always")
 def _rate_up(drift: float, diffusion: float, h: float) -> float:  # pragma: no cover
     """Scharfetter and Gummel's rate: it keeps both the drift and the stationary law exact."""
     z = drift * h / diffusion
     return diffusion / h**2 * (1 + z / 2 if abs(z) < 1e-6 else -z / np.expm1(min(-z, 700)))
 
 
-@numba.njit(cache=True)
+@compiled()
 def advance(
     mass: np.ndarray,
     shifts: np.ndarray,

@@ -3,13 +3,13 @@
 from functools import lru_cache
 from typing import Any
 
-import numba
 import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import sparse
 
 from sgnstats._checks import Rng, as_seed, count
+from sgnstats._compiled import compiled
 from sgnstats.dynamics.driver import MAX_BYTES, Save, drive, paths, saved_steps
 from sgnstats.dynamics.rules import Rule, as_rule, k_majority, majority, mixing
 from sgnstats.stats.samples import as_array
@@ -32,7 +32,7 @@ def _table(rule: Rule | str) -> np.ndarray:
     return _named_table(rule) if built_in else _tabulated(rule)
 
 
-@numba.njit(cache=True, inline="always")
+@compiled(inline="always")
 def _chance(table: np.ndarray, sharp: bool, r: float) -> float:  # pragma: no cover
     if sharp and abs(r - 0.5) > 1e-12:  # majority, which must not be blurred near its jump
         return 1.0 * (r > 0.5)
@@ -40,7 +40,7 @@ def _chance(table: np.ndarray, sharp: bool, r: float) -> float:  # pragma: no co
     return table[i] + (r * _POINTS - i) * (table[i + 1] - table[i])
 
 
-@numba.njit(cache=True)
+@compiled()
 def _advance_counts(
     ones: np.ndarray,
     lengths: np.ndarray,
@@ -70,7 +70,7 @@ def _advance_counts(
         lengths[path] += taken
 
 
-@numba.njit(cache=True)
+@compiled()
 def _advance_nodes(
     opinions: np.ndarray,
     ones: np.ndarray,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sgnstats._text import printable_table
 from sgnstats._version import __version__
 from sgnstats.experiment.checkpoints import Checkpoint, Family
 from sgnstats.report.chaos import effect_table, notes, rate_table, sentences
@@ -87,7 +88,8 @@ def as_text(record: dict[str, Any]) -> str:
     for family in record["families"]:
         tables = [effect_table(family), *([rate_table(family)] if family["rate"] else [])]
         blocks.append(family["title"])
-        blocks += [table.astype(object).map(cell).to_string(index=False) for table in tables]
+        for table in tables:
+            blocks.append(printable_table(table.astype(object).map(cell)).to_string(index=False))
         blocks.append("\n".join([*sentences(family), *(f"Note: {n}" for n in notes(family))]))
     return "\n\n".join(blocks)
 

@@ -147,7 +147,7 @@ def _read_folder(folder: Path, step: int | None) -> list[Checkpoint]:
     if runs := [run for path in files if (run := _read_run(path, step))]:
         return runs
     tensors: dict[str, Any] = {}
-    for shard in sorted(folder.glob("*.safetensors")):
+    for shard in sorted(folder.glob("[!.]*.safetensors")):
         part = _read_tensors(shard)
         if not tensors.keys().isdisjoint(part):
             raise ValueError(f"{folder} holds several models. Name their files.")

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from sgnstats._checks import choice
+from sgnstats._folders import expanded
+from sgnstats.experiment.identity import data_file
 from sgnstats.workloads.settings import Settings, parse_settings
 
 DEFAULT_FOLDER = Path("sgnstats-results")
@@ -45,7 +47,7 @@ def _anchored(value: Any, key: str, home: Path) -> Any:
     if isinstance(value, list):
         return [_anchored(item, key, home) for item in value]
     is_path = isinstance(value, str) and (key == "out" or value.lower().endswith(".npz"))
-    return str(home / Path(value).expanduser()) if is_path else value
+    return str(home / expanded(value)) if is_path else value
 
 
 def grid(values: Mapping[str, Any]) -> list[Settings]:
@@ -74,7 +76,9 @@ def configure(path: Path | None, flags: Mapping[str, Any]) -> tuple[list[Setting
     if not models:
         from sgnstats.workloads.datasets import holds_graphs
 
-        models = ["gcn", "gin"] if holds_graphs(parse_settings(values).data) else ["mlp"]
+        settings = parse_settings(values)
+        data = str(data_file(settings) or settings.data)
+        models = ["gcn", "gin"] if holds_graphs(data) else ["mlp"]
     runs = [
         parse_settings({**values, "model": m})
         for m in (models if isinstance(models, list) else [models])

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from sgnstats._folders import expanded
 from sgnstats._version import __version__
 from sgnstats.workloads.settings import Settings
 
@@ -18,7 +19,7 @@ def digest_of(path: Path) -> str:
 
 
 def data_file(settings: Settings) -> Path | None:
-    return Path(settings.data).expanduser() if settings.data.lower().endswith(".npz") else None
+    return expanded(settings.data) if settings.data.lower().endswith(".npz") else None
 
 
 def _identity(settings: Settings, digest: Digest, *extra: str) -> str:

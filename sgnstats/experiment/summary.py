@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from sgnstats._text import printable
 from sgnstats.experiment.run import Run
 from sgnstats.stats.fits.fitting import FOR_RUNS
 
@@ -28,14 +29,17 @@ def summary(run: Run) -> Table:
         f"\n\nAt {run.analysis.label}: {run.analysis.reason}"
     )
     table = Table(
-        title=Text(run.title), caption=Text(caption), box=box.SIMPLE_HEAD, caption_justify="left"
+        title=Text(printable(run.title)),
+        caption=Text(printable(caption)),
+        box=box.SIMPLE_HEAD,
+        caption_justify="left",
     )
     table.add_column("")
     for step in steps:
         table.add_column(f"step {step}", justify="right")
 
     def add(label: str, cells: Any) -> None:
-        table.add_row(label, *cells)
+        table.add_row(*map(printable, (label, *cells)))
 
     for name, form in (
         ("train_loss", ".3g"),

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
 from sgnstats._checks import Rng, as_seed, count, positive
+from sgnstats._compiled import compiled
 from sgnstats.dynamics.driver import Save, drive, saved_steps, trajectory
 from sgnstats.graphon.kernels import as_kernel, mirrored, replicated
 from sgnstats.graphon.objectives import Objective
@@ -79,7 +79,7 @@ def edge_dropping(
     return _chain(advance, graphs, dims, n_steps, save, step_size, seed)
 
 
-@numba.njit(cache=True)
+@compiled()
 def _flip_locally(
     graphs: np.ndarray, pairs: np.ndarray, slack: np.ndarray, weights: np.ndarray
 ) -> None:  # pragma: no cover

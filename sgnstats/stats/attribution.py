@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from sgnstats._text import printable_table
 from sgnstats.stats.results import Result, brief
 
 _MOST_CLASSES = 1000
@@ -31,7 +32,8 @@ class Attribution(Result):
     def _lines(self) -> list[tuple[str, str]]:
         tables = {"examples": self.examples, **self.groups}
         shown = [
-            (name, table.head(10).to_string(float_format=brief)) for name, table in tables.items()
+            (name, printable_table(table.head(10)).to_string(float_format=brief))
+            for name, table in tables.items()
         ]
         return [("extreme", f"{self.n_extreme} draws from {self.threshold:.4g}"), *shown]
 

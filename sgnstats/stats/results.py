@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from sgnstats._text import printable, printable_table
+
 
 def brief(value: Any) -> str:
     """A value in four significant digits."""
@@ -17,6 +19,8 @@ def brief(value: Any) -> str:
         return ", ".join(f"{name} = {brief(item)}" for name, item in value.items())
     if isinstance(value, np.ndarray):
         return np.array2string(value, precision=3, threshold=6, max_line_width=200)
+    if hasattr(value, "columns"):
+        return str(printable_table(value))
     return str(value)
 
 
@@ -34,9 +38,8 @@ class Result:
         lines = self._lines()
         width = max(len(name) for name, _ in lines) + 2
         indent = "\n" + " " * (width + 2)
-        return "\n".join(
-            [type(self).__name__] + [f"{n:>{width}}: " + t.replace("\n", indent) for n, t in lines]
-        )
+        rows = [f"{name:>{width}}: " + text.replace("\n", indent) for name, text in lines]
+        return printable("\n".join([type(self).__name__, *rows]))
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align:left;white-space:pre-wrap">'

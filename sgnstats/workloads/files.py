@@ -6,10 +6,13 @@ import pickle
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_cache_path
+
+from sgnstats._folders import expanded, scratch_folder
 
 _CORA_SHA256 = {
     "allx": "9419ba2f26f5c35243db64aba110e0f35a04851609e0dc5433450676ca6b8543",
@@ -36,14 +39,35 @@ _PLANETOID_CLASSES = {
 }
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("SGNSTATS_CACHE") or user_cache_path("sgnstats"))
+def _cache_folder() -> Path:
+    """Where downloads go: the folder named, else the user's cache, else one for this process."""
+    if named := os.environ.get("SGNSTATS_CACHE"):
+        return expanded(named)
+    if usual := _user_cache():
+        with suppress(OSError):
+            usual.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=usual).close()
+            return usual
+    return scratch_folder()
+
+
+def _user_cache() -> Path | None:
+    """Without a home, platformdirs raises or, in older releases, leaves the ``~`` in the path."""
+    try:
+        folder = user_cache_path("sgnstats")
+    except RuntimeError:
+        return None
+    return folder if folder.is_absolute() else None
 
 
 def roots() -> list[Path]:
-    """Where data is looked for, in order."""
+    """Where data is looked for, in order. A cache that is read-only may still hold some."""
     own = os.environ.get("SGNSTATS_DATA")
-    return [*([Path(own).expanduser()] if own else []), cache_folder()]
+    folders = [expanded(own)] if own else []
+    usual = None if os.environ.get("SGNSTATS_CACHE") else _user_cache()
+    if usual and os.access(usual, os.X_OK):
+        folders.append(usual)
+    return list(dict.fromkeys([*folders, _cache_folder()]))
 
 
 def locate(folder: str, files: Sequence[str], download: Callable[[Path], Any] | None) -> Path:
@@ -51,18 +75,20 @@ def locate(folder: str, files: Sequence[str], download: Callable[[Path], Any] | 
     for root in roots():
         if all((root / folder / name).exists() for name in files):
             return root
-    cache = cache_folder()
+    cache = _cache_folder()
     try:
         if download is None:
             raise OSError("it has no public address")
         (cache / folder).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:  # no half file is ever found
+        # No half file is ever found. Windows cannot delete one that a downloader has left open.
+        with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as scratch:
             download(Path(scratch))
             # What marks the set as present comes last.
             for path in sorted((Path(scratch) / folder).iterdir(), key=lambda p: p.name in files):
                 path.replace(cache / folder / path.name)
     except Exception as error:  # each downloader has errors of its own
-        places = " or ".join(str(root / folder) for root in roots())
+        lasting = [root for root in roots() if root != scratch_folder()]
+        places = " or ".join(str(root / folder) for root in lasting or [Path("$SGNSTATS_DATA")])
         raise FileNotFoundError(
             f"The data set is not on this machine and could not be downloaded "
             f"({' '.join(str(error).split())}). Put {', '.join(files)} into {places}. "

@@ -9,6 +9,7 @@ from functools import reduce
 import numba
 import numpy as np
 
+from sgnstats._compiled import compiled
 from sgnstats.stats.independence.kernels import Variable
 
 _DENSE_BYTES = 6e8
@@ -16,7 +17,7 @@ _ALWAYS_DENSE = 3000  # rows
 _FEATURES = 30_000  # the most that the product of the factors' ranks may be
 
 
-@numba.njit(cache=True, parallel=True, fastmath=True)
+@compiled(parallel=True, fastmath=True)
 def _product_sums(matrices: np.ndarray, orders: np.ndarray) -> np.ndarray:  # pragma: no cover
     """Σ_il Π_j K_j[order_j[i], order_j[l]] for each resample; variable 0 keeps its order."""
     n_resamples, n_others, n = orders.shape

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sgnstats._text import printable_table
 from sgnstats.stats.results import Result, brief, plain
 from sgnstats.stats.scale.ratio import Scale
 
@@ -47,7 +48,7 @@ class NoiseScale(Result):
         ]
         for name, table in (("table", self.table), ("layers", self.layers)):
             if len(table) > 1:
-                shown = table[["estimate", "low", "high"]]
+                shown = printable_table(table[["estimate", "low", "high"]])
                 lines.append((name, shown.to_string(float_format=brief, max_rows=_SHOWN_ROWS)))
         return lines + [("note", note) for note in self.notes]
 

@@ -12,6 +12,8 @@ _FRAME_BYTES = 16  # the length and two checksums about each record
 
 
 def is_event_file(path: Path) -> bool:
+    if path.name.startswith("._"):  # macOS puts these beside files on other systems' disks
+        return False
     return ".tfevents." in path.name and not path.name.endswith((".csv", ".json", ".txt"))
 
 
