@@ -26,6 +26,7 @@ _SYMBOLS = {
     "∞": "inf",
     "…": "...",
     "′": "'",
+    "‖": "||",
     "λ": "lambda",  # Unicode's name for it is "lamda"
     "Λ": "Lambda",
 }

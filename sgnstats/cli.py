@@ -174,8 +174,9 @@ def analyze(
             # Named by its content, so that no earlier analysis is replaced.
             digest = hashlib.sha256(analysis.to_json().encode()).hexdigest()[:8]
             stem, attrs = out / f"{file.stem}-analysis-{digest}", getattr(sample, "attrs", {})
+            title = file.name.encode(errors="surrogateescape").decode(errors="replace")
             files = write_record(
-                analysis, stem, file.name, attrs, seed=seed, venue=venue, with_overview=True
+                analysis, stem, title, attrs, seed=seed, venue=venue, with_overview=True
             )
             for path in (*files, write_report(out, venue)):
                 print("Wrote", path, file=sys.stderr)

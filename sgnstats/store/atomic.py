@@ -43,5 +43,6 @@ def _replace(temporary: Path, final: Path) -> None:
 
 def write_text(path: str | os.PathLike[str], text: str) -> Path:
     with atomic_path(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", newline="")
+        # A file's name that the locale could not decode is written as the bytes that it has.
+        temporary.write_text(text, encoding="utf-8", errors="surrogateescape", newline="")
     return Path(path)

@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -106,7 +108,7 @@ def test_a_failed_run_is_recorded_and_the_others_go_on(job, tmp_path):
     table = sgn.sweep({**job[1], "batch_size": [8, 999], "seed": 0}, tmp_path, jobs=1)
     assert table["status"].tolist() == ["finished"] * 3 + ["failed"]
     assert "larger than the data" in pd.read_csv(tmp_path / "results.csv")["error"].iloc[-1]
-    page = write_report(tmp_path).read_text()
+    page = write_report(tmp_path).read_text("utf-8")
     assert "of 1 runs" in page
     assert "larger than the data" in page
 
@@ -134,7 +136,19 @@ def test_a_stored_sweep_of_format_1_opens_whole():
     np.testing.assert_allclose(norms, stored["median_norm"])
 
 
-SMALL = {"model": "graphon", "data": "mantel", "width": 8, "n_steps": 4, "n_draws": 40}
+SMALL = {"model": "graphon", "width": 8, "n_steps": 0, "n_draws": 40, "device": "cpu"}
+
+
+def test_a_sweep_that_recorded_no_devices_resumes(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "sweep-1", tmp_path / "sweep")
+    stored = set(folder.glob("runs/*.json"))
+    table = sgn.sweep(SMALL, folder, jobs=1)
+    assert table["device_used"].value_counts().to_dict() == {"": 2, "cpu": 1}
+    (path,) = set(folder.glob("runs/*.json")) - stored
+    record = json.loads(path.read_bytes())
+    del record["device_used"], record["device_name"]
+    path.write_bytes(json.dumps(record).encode())
+    assert sgn.sweep(SMALL, folder, jobs=1)["device_used"].tolist() == [""] * 3
 
 
 @pytest.mark.parametrize(
