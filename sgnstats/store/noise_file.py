@@ -2,7 +2,10 @@
 
 import hashlib
 import os
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import xarray as xr
 
@@ -32,9 +35,10 @@ def save(noise: xr.Dataset, path: str | os.PathLike[str]) -> None:
         name for name, v in marked.data_vars.items() if v.ndim and v.size and v.dtype.kind in "fiu"
     ]
     # HDF5 builds the file in memory: it does not survive a disk that fills under it.
-    content = marked.to_netcdf(
-        engine="h5netcdf", encoding={name: {"fletcher32": True} for name in numeric}
-    )
+    with _without_dask_client():
+        content = marked.to_netcdf(
+            engine="h5netcdf", encoding={name: {"fletcher32": True} for name in numeric}
+        )
     with atomic_path(path) as temporary:
         temporary.write_bytes(b"".join([content, _seal(content)]))
 
@@ -67,6 +71,13 @@ def is_whole(path: Path) -> bool:
     except (FileNotFoundError, ValueError):
         return False
     return True
+
+
+def _without_dask_client() -> AbstractContextManager[Any]:
+    """While one is open, xarray asks its scheduler to lock the file, which fails for one in memory."""
+    if "distributed" not in sys.modules:
+        return nullcontext()
+    return sys.modules["dask"].config.set(scheduler="synchronous")
 
 
 def _seal(content: bytes | memoryview) -> bytes:

@@ -158,7 +158,7 @@ def test_a_sweep_records_its_card_and_resumes_on_another(tmp_path, rng, monkeypa
     np.savez(tmp_path / "mine.npz", x=rng.normal(size=(30, 3)), y=rng.integers(2, size=30))
     grid = {**SMALL, "data": str(tmp_path / "mine.npz")}
     monkeypatch.setattr(gpus, "candidates", lambda requested: ["cuda:1"])
-    with local_cluster(tmp_path, 1) as workers:
+    with local_cluster(tmp_path, 1) as workers, distributed.Client(workers):  # the user's own
         table = sgn.sweep(grid, tmp_path / "gpu", scheduler=workers.scheduler_address)
     hardware = ["device_used", "device_name"]
     assert table[hardware].values.tolist() == [["cuda:1", "Card 1"]]

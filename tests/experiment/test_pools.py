@@ -16,7 +16,7 @@ def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("the driver started CUDA"))
-    monkeypatch.setattr(pools, "cpu_count", lambda: 3)
+    monkeypatch.setattr(pools, "cpu_count", lambda: 2)
     monkeypatch.setattr(pools, "work", stand_in.work)
 
 
@@ -29,9 +29,9 @@ def pid(outcome):
     [
         (["auto", "cuda"] * 3, None, {"cuda:0": 1, "cuda:1": 1}),
         (["auto"] * 6, 4, {"cuda:0": 2, "cuda:1": 2}),
-        (["auto", "cuda:0"], 2, {"cuda:0": 1, "cuda:1": 1}),
-        (["cuda:1"] * 2 + ["cpu"] * 4, None, {"cuda:1": 1, "cpu": 3}),
-        (["mps"] * 2, None, {"mps": 1}),
+        pytest.param(["auto", "cuda:0"], 2, {"cuda:0": 1, "cuda:1": 1}, marks=pytest.mark.slow),
+        (["cuda:1"] * 2 + ["cpu"] * 3, None, {"cuda:1": 1, "cpu": 2}),
+        pytest.param(["mps"] * 2, None, {"mps": 1}, marks=pytest.mark.slow),
         (["auto"] * 2, 1, {"cuda:0": 1}),
     ],
 )

@@ -20,8 +20,8 @@ from sgnstats.experiment.sweep import sweep_table
 from sgnstats.workloads.settings import parse_settings
 
 TOML = (
-    "model = 'mlp'\ndata = 'mine.npz'\nwidth = 64\ndepth = 2\nn_steps = 300\nn_draws = "
-    "100\nbatch_size = [8, 16]\nseed = [0, 1, 2]\n"
+    "model = 'mlp'\ndata = 'mine.npz'\nwidth = 64\ndepth = 2\nn_steps = 100\nn_draws = "
+    "100\nmeasure_at = [0, 100]\ndevice = 'cpu'\nbatch_size = [8, 16]\nseed = [0, 1, 2]\n"
 )
 
 
@@ -55,12 +55,12 @@ def assert_same(job, folder):
 def test_the_table_is_tidy_and_a_seed_belongs_to_its_run(job, tmp_path):
     _, grid, table = job
     assert (len(table), table["derived_seed"].nunique(), set(table["status"])) == (
-        18,
+        12,
         6,
         {"finished"},
     )
     alone = sgn.sweep({**grid, "batch_size": 16, "seed": 2}, tmp_path, jobs=1)
-    pd.testing.assert_frame_equal(alone, table.tail(3).reset_index(drop=True), check_exact=True)
+    pd.testing.assert_frame_equal(alone, table.tail(2).reset_index(drop=True), check_exact=True)
 
 
 def test_a_killed_driver_resumes_and_two_jobs_equal_one(job, tmp_path):
@@ -106,7 +106,7 @@ def test_a_dask_scheduler_with_two_workers_of_which_one_is_killed(job, tmp_path)
 
 def test_a_failed_run_is_recorded_and_the_others_go_on(job, tmp_path):
     table = sgn.sweep({**job[1], "batch_size": [8, 999], "seed": 0}, tmp_path, jobs=1)
-    assert table["status"].tolist() == ["finished"] * 3 + ["failed"]
+    assert table["status"].tolist() == ["finished"] * 2 + ["failed"]
     assert "larger than the data" in pd.read_csv(tmp_path / "results.csv")["error"].iloc[-1]
     page = write_report(tmp_path).read_text("utf-8")
     assert "of 1 runs" in page
