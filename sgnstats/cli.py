@@ -173,7 +173,9 @@ def analyze(
 
             # Named by its content, so that no earlier analysis is replaced.
             digest = hashlib.sha256(analysis.to_json().encode()).hexdigest()[:8]
-            stem, attrs = out / f"{file.stem}-analysis-{digest}", getattr(sample, "attrs", {})
+            attrs = getattr(sample, "attrs", {})
+            # The locale may not have decoded the file's name, and tables cannot hold such text.
+            stem = out / f"{file.stem.encode(errors='ignore').decode()}-analysis-{digest}"
             title = file.name.encode(errors="surrogateescape").decode(errors="replace")
             files = write_record(
                 analysis, stem, title, attrs, seed=seed, venue=venue, with_overview=True

@@ -245,6 +245,13 @@ def test_a_name_that_the_locale_could_not_decode_keeps_its_bytes(command, tmp_pa
     assert atomic.write_text(tmp_path / "page", f"{name}\n").read_bytes() == "é\n".encode()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_with_such_a_name_gets_a_report(command, rng):
+    np.save("norms\udce9.npy", rng.lognormal(size=30))
+    assert "report.html" in command("analyze", "norms\udce9.npy", "--out", "out")[1]
+
+
 def test_on_windows_a_file_that_is_open_elsewhere_is_waited_for(tmp_path, monkeypatch):
     refusals = []
     replace = Path.replace
