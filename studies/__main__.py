@@ -51,4 +51,5 @@ def main(arguments: list[str] | None = None) -> Path:
 
 
 if __name__ == "__main__":
+    spell_standard_streams()
     main()

@@ -250,7 +250,7 @@ class Check:
             gain = self._gains(wide.gradient)[0]
             noise = noise / gain if gain > 0 else inf
         allowed = _WORST_KINK * noise + _PROMISED * self._norms(wide.gradient)[0] + _SMALLEST_NORM
-        if self._norms(wide.gradient - single.gradient)[0] > allowed:
+        if self._norms(wide.gradient - single.gradient.to(wide.gradient.device))[0] > allowed:
             raise ValueError("it gives another gradient than float32")
 
     def _chosen(self, draws: Draws, *, is_first_size: bool) -> list[int]:

@@ -8,7 +8,7 @@ import torch
 import xarray as xr
 
 from sgnstats.capture import listeners, precision
-from sgnstats.capture.check import PlainPass
+from sgnstats.capture.check import PlainPass, plain_pass
 from sgnstats.capture.data.datasets import EXAMPLES_VARY
 from sgnstats.capture.errors import (
     OUT_OF_MEMORY,
@@ -28,6 +28,7 @@ from sgnstats.capture.problem import Subject, isolated_problem
 from sgnstats.capture.ranks import Team
 from sgnstats.capture.request import Request, make_request
 from sgnstats.capture.result import UNREPEATABLE, Outcome, to_dataset
+from sgnstats.capture.trace.quiet import without_noise
 from sgnstats.tensors.devices import float64_device
 
 
@@ -126,6 +127,15 @@ def _once_state_is_known(request: Request, single: PlainPass | None) -> Outcome:
             return _examined_and_measured(request, single)
 
 
+def _comparable(request: Request, first: PlainPass) -> PlainPass:
+    """The first pass, as both precisions can run it. A device's random numbers depend on the type."""
+    problem = request.problem
+    if problem.originals[0].is_cpu or not problem.isolation.is_random:
+        return first
+    with without_noise():
+        return plain_pass(request, request.batches[0], 0)
+
+
 def _examined_and_measured(request: Request, single: PlainPass | None) -> Outcome:
     first = first_pass(request)
     try:
@@ -133,13 +143,14 @@ def _examined_and_measured(request: Request, single: PlainPass | None) -> Outcom
             findings, check = examine(request, first)
             fit_scale = precision.perfect_fit_scale(request.problem, findings)
             if single is not None:
-                check.same_loss(first, single, fit_scale)
+                double = _comparable(request, first)
+                check.same_loss(double, single, fit_scale)
             outcome, job = measure(findings, check)
             # At a nearly perfect fit, the float32 gradient may have no correct digit.
             if single is not None and not fit_scale:
-                check.same_gradient(first, single, outcome.measurement.draws[0])
+                check.same_gradient(double, single, outcome.measurement.draws[0])
     except LostDigits as doubt:
-        doubt.first = first
+        doubt.first = _comparable(request, first)
         raise
     if request.is_lean:  # the examples need its room
         for draws in outcome.measurement.draws:

@@ -353,7 +353,5 @@ def isolated_problem(
             loss_scale=options.loss_scale,
             accumulate=options.accumulate,
             adds_micro_batches=getattr(subject.loss_fn, "reduction", None) == "sum",
-            widens_loss=_takes_float64(subject.loss_fn)
-            and not is_mixed
-            and has_float64(parameters.tensors[0].device),
+            widens_loss=_takes_float64(subject.loss_fn) and not is_mixed and has_float64(device),
         )

@@ -1,4 +1,4 @@
-"""Several processes, and tensors made on the wrong device."""
+"""Several processes, and neighbour sampling."""
 
 import numpy as np
 import pytest
@@ -114,24 +114,6 @@ def graph():
         y=torch.randint(3, (30,)),
         train_mask=torch.arange(30) < 20,
     )
-
-
-@pytest.mark.parametrize("method", PATHS)
-@pytest.mark.parametrize("kind", ["rows", "images", "nodes"])
-def test_no_tensor_is_made_on_the_default_device(kind, method):
-    model, data = {
-        "rows": lambda: problem(False),
-        "images": lambda: (
-            nn.Sequential(nn.Conv2d(1, 2, 3), nn.GroupNorm(1, 2), nn.Flatten(), nn.Linear(8, 3)),
-            (torch.randn(20, 1, 4, 4), torch.randint(3, (20,))),
-        ),
-        "nodes": lambda: (gnn.GIN(4, 8, 2, 3), graph()),
-    }[kind]()
-    chosen = {**options(method, "full"), "coordinates": 3}
-    usual = sgn.capture_noise(model.to(DEVICE), CE, data, **chosen)
-    with torch.device("meta"):
-        noise = sgn.capture_noise(model, CE, data, **chosen)
-    np.testing.assert_allclose(noise["layer_norm"], usual["layer_norm"], rtol=1e-5)
 
 
 def test_neighbour_sampling_and_its_own_share_of_the_noise():

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch_geometric.data import Data
 
 N = 30
 
@@ -38,6 +39,11 @@ def sequences():
 
 def tokens():
     return torch.randint(11, (N, 4)), labels()
+
+
+def nodes():
+    edges = torch.randint(N, (2, 4 * N))
+    return Data(torch.randn(N, 5), edges, y=labels(), train_mask=torch.arange(N) < 20)
 
 
 def mlp(*middle, width=8):

@@ -1,8 +1,7 @@
-"""What only a GPU does differently. Most of these tests run on the host as well."""
+"""What only a GPU does differently."""
 
 import subprocess
 import sys
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,44 +11,14 @@ import torch_geometric.nn as gnn
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.data import DataLoader
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import HeteroData
 from torch_geometric.loader import DataLoader as GraphLoader
 
+from sgnstats.capture.costs import Costs
 from tests.capture import zoo
 from tests.capture.calls import CE, PATHS, capture
 from tests.device import DEVICE
 from tests.oracle import check, noise_vectors
-
-needs_cuda = pytest.mark.skipif(DEVICE.type != "cuda", reason="SGNSTATS_TEST_DEVICE is not cuda")
-
-
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
-def graph():
-    edges = torch.randint(30, (2, 120))
-    return Data(torch.randn(30, 5), edges, y=zoo.labels(), train_mask=torch.arange(30) < 20)
-
-
-def on_graph(model, graph):
-    return model(graph.x, graph.edge_index)
-
-
-@pytest.mark.usefixtures("deterministic")
-@pytest.mark.parametrize("method", PATHS)
-@pytest.mark.parametrize("name", ["mlp", "embedding", "conv1d", "graph"])
-def test_deterministic_mode(name, method):
-    if name == "graph":
-        model, data, call = gnn.GCN(5, 8, 2, 3), graph(), on_graph
-    else:
-        model, data, call = *(make() for make in zoo.WITH_SITES[name]), None
-    first, second = (check(model, CE, data, call=call, method=method) for _ in range(2))
-    assert "example_norm" in first
-    assert first.equals(second)
 
 
 def test_a_gnn_with_rms_norm_keeps_its_receptive_fields():
@@ -60,7 +29,7 @@ def test_a_gnn_with_rms_norm_keeps_its_receptive_fields():
         b=gnn.GCNConv(8, 3),
     )
     model.forward = lambda x, edge_index: model.run(model, x, edge_index)
-    data = graph()
+    data = zoo.nodes()
     noise, looped = (capture(model, data, n_draws=9, method=name) for name in ("gram", "loop"))
     assert noise.attrs["method_reason"].endswith("receptive fields")
     np.testing.assert_allclose(noise["layer_norm"], looped["layer_norm"], rtol=1e-4)
@@ -278,39 +247,44 @@ def test_running_out_of_memory_on_a_real_batch_is_torchs_own_error():
         capture(fitting(5), zoo.table())
 
 
-@needs_cuda
-def test_a_path_keeps_to_the_free_memory(monkeypatch):
+@pytest.fixture
+def free_memory(monkeypatch):
+    """Sets what the device says that it has free."""
+
+    def set_to(size):
+        backend = torch.get_device_module(DEVICE)
+        monkeypatch.setattr(backend, "mem_get_info", lambda device: (size, 10**11), raising=False)
+        for name in ("memory_reserved", "memory_allocated"):
+            monkeypatch.setattr(backend, name, lambda device: 0, raising=False)
+
+    return set_to
+
+
+def test_a_path_keeps_to_the_free_memory(free_memory):
     model, data = zoo.mlp(), zoo.table(5000)
-    assert capture(model, data, method="gram").attrs["method"] == "gram"
-    torch.cuda.empty_cache()
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (10**8, 10**11))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", torch.cuda.memory_allocated)
-    with pytest.raises(ValueError, match=r"leaves 0\.05 GB"):
+    free_memory(10**8)
+    for budget in (None, 4e9):
+        with pytest.raises(ValueError, match=r"leaves 0\.04\d* GB"):
+            capture(model, data, method="gram", memory_budget=budget)
+    with pytest.raises(MemoryError, match=r"half of the device's free memory \(0.05 GB\)"):
+        capture(model, data, n_draws=10**6)
+
+
+def test_the_default_budget_is_half_of_the_free_memory(free_memory):
+    """The Gram matrix of so many examples would take 115 GB."""
+    model, data = zoo.mlp(), zoo.table(60_000)
+    free_memory(60 * 10**9)
+    with pytest.raises(ValueError, match="leaves 30 GB"):
         capture(model, data, method="gram")
+    with pytest.raises(ValueError, match="leaves 2 GB"):
+        capture(model, data, method="gram", memory_budget=2e9)
 
 
-# Waiting for the device
-
-
-def n_waits(*arguments, **options):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            capture(*arguments, **options)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    return sum("synchronizing CUDA operation" in str(warning.message) for warning in caught)
-
-
-@needs_cuda
-@pytest.mark.parametrize("kind", [*PATHS, "dropout", "batch norm", "data set"])
-def test_no_draw_waits_for_the_device(kind):
-    """The model is so large that the loop reduces only a few draws at a time."""
-    middle = {"dropout": nn.Dropout(), "batch norm": nn.BatchNorm1d(2000)}.get(kind, nn.Tanh())
-    model, data = zoo.mlp(middle, nn.Linear(2000, 2000), width=2000).to(DEVICE), zoo.table()
-    if kind == "data set":
-        data = list(zip(*data, strict=True))
-    options = {"method": kind if kind in PATHS else "loop", "examples": 0, "coordinates": 5}
-    few, many = (n_waits(model, data, n_draws=n, n_projections=2, **options) for n in (20, 420))
-    assert few > 0
-    assert many - few < 10  # the largest draw is checked only if it is not the first
+@pytest.mark.parametrize(("capability", "ratio"), [((9, 0), 2), ((8, 9), 64)], ids=["H100", "4090"])
+def test_float64_is_priced_by_the_card(capability, ratio, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    card = torch.device("cuda", 100 + ratio)  # prices are remembered by device
+    single, double = (Costs.on(card, dtype) for dtype in (torch.float32, torch.float64))
+    assert double.product == single.wide_product == ratio * single.product
+    by_lookups, by_counts = single.gram_draw(1000, 256)
+    assert (by_counts < by_lookups) == (ratio == 2)

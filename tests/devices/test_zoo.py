@@ -16,11 +16,6 @@ from tests.capture.calls import CE, PATHS
 from tests.device import DEVICE
 
 
-def nodes():
-    edges = torch.randint(30, (2, 120))
-    return Data(torch.randn(30, 5), edges, y=zoo.labels(), train_mask=torch.arange(30) < 20)
-
-
 def graphs():
     return [Data(torch.randn(4, 5), torch.randint(4, (2, 6)), y=label) for label in zoo.labels()]
 
@@ -38,9 +33,9 @@ MODELS = {
     **zoo.WITH_SITES,
     **zoo.WITHOUT_SITES,
     **{f"coupled: {name}": (build, zoo.table) for name, build in zoo.COUPLED.items()},
-    "gcn": (lambda: gnn.GCN(5, 6, 2, 3), nodes),
-    "gin": (lambda: gnn.GIN(5, 6, 2, 3), nodes),
-    "gat": (lambda: gnn.GAT(5, 6, 2, 3, heads=2), nodes),
+    "gcn": (lambda: gnn.GCN(5, 6, 2, 3), zoo.nodes),
+    "gin": (lambda: gnn.GIN(5, 6, 2, 3), zoo.nodes),
+    "gat": (lambda: gnn.GAT(5, 6, 2, 3, heads=2), zoo.nodes),
     "graphs": (Pooled, graphs),
 }
 NOT_UNDER_VMAP = {

@@ -26,6 +26,7 @@ from tests.standin.memory import (
 
 _HostGenerator = torch.Generator
 _generator = _HostGenerator()  # the device's global one
+_device_generators = WeakValueDictionary()  # all others, by address
 # These read no entry:
 _VIEWS = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to set_".split()
 _SPARSE_VIEWS = """_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors _indices
@@ -59,10 +60,8 @@ class _Module(_DummyBackendModule):
 class _DeviceGenerator(_HostGenerator):
     """It reaches an operator as another Python object, so it is known by its address."""
 
-    alive = WeakValueDictionary()
-
     def __init__(self):
-        self.alive[self._cdata] = self
+        _device_generators[self._cdata] = self
 
     @property
     def device(self):
@@ -81,7 +80,7 @@ class _EitherGenerator(type):
 
 @contextmanager
 def _own_random_numbers(generator):
-    if generator is not None and generator._cdata not in _DeviceGenerator.alive:
+    if generator is not None and generator._cdata not in _device_generators:
         raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
     hosts_state = torch.default_generator.get_state()
     torch.default_generator.set_state(_generator.get_state())

@@ -7,7 +7,7 @@ draws at once, in a few operators however many parameters they have.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sgnstats.capture.paths.job import Job
 from sgnstats.capture.paths.sketch import Sketch
+from sgnstats.capture.request import Request
 from sgnstats.tensors.rows import squared_norms_of_parts
 
 # Gradients (draw, parameter) and losses (draw,). The next chunk overwrites the gradients.
@@ -38,6 +39,24 @@ class Seen:
     features: Tensor  # of gₖ
     losses: Tensor
     rates: Tensor  # 1 / k, or 0 for a draw that has overflowed
+
+    @staticmethod
+    def room(request: Request, n_draws: int, n_buckets: int) -> "Seen":
+        problem = request.problem
+        n_tensors = len(problem.parameters.tensors)
+        return Seen(
+            sketches=problem.empty(n_draws, n_buckets).zero_(),
+            squares=problem.empty(n_draws, n_tensors, dtype=problem.wide),
+            batch_squares=problem.empty(n_draws, n_tensors, dtype=problem.wide),
+            features=problem.empty(n_draws, request.n_features, dtype=problem.wide),
+            losses=problem.empty(n_draws, dtype=problem.wide),
+            rates=problem.empty(n_draws),
+        )
+
+    @staticmethod
+    def joined(parts: list["Seen"]) -> "Seen":
+        names = [field.name for field in fields(Seen)]
+        return Seen(**{name: torch.cat([getattr(part, name) for part in parts]) for name in names})
 
 
 def running_mean(job: Job, stream: Stream, parts: PartStream | None) -> "RunningMean":
@@ -63,17 +82,6 @@ class RunningMean(ABC):
         room = min(int(_SKETCH_BYTES), job.request.budget // 8) // (n_all * problem.dtype.itemsize)
         self.sketch = Sketch(self.widths, min(room, _MOST_BUCKETS), job.request.seed, self.mean)
 
-    def _room_for(self, n_draws: int) -> Seen:
-        problem = self.request.problem
-        return Seen(
-            sketches=problem.empty(n_draws, self.sketch.size).zero_(),
-            squares=problem.empty(n_draws, len(self.widths), dtype=problem.wide),
-            batch_squares=problem.empty(n_draws, len(self.widths), dtype=problem.wide),
-            features=problem.empty(n_draws, self.request.n_features, dtype=problem.wide),
-            losses=problem.empty(n_draws, dtype=problem.wide),
-            rates=problem.empty(n_draws),
-        )
-
     @abstractmethod
     def take_in(self, batches: np.ndarray, first: int) -> Seen:
         """Make the mean that of these draws, which are numbered from ``first``."""
@@ -92,7 +100,7 @@ class _DrawByDraw(RunningMean):
         self._scratch = job.problem.empty(self.sketch.block)
 
     def take_in(self, batches: np.ndarray, first: int) -> Seen:
-        seen = self._room_for(len(batches))
+        seen = Seen.room(self.request, len(batches), self.sketch.size)
         count = self.mean.new_zeros(())
         for draw, (parts, loss) in enumerate(self._stream(batches, first)):
             sums = torch.stack([part.sum(dtype=self.mean.dtype) for part in parts])
@@ -164,26 +172,28 @@ class _ChunkByChunk(RunningMean):
         self._places = self.sketch.places(self.widths)
 
     def take_in(self, batches: np.ndarray, first: int) -> Seen:
-        seen = self._room_for(len(batches))
+        request = self.request
+        parts = [Seen.room(request, 0, self.sketch.size)]
         count = self.mean.new_zeros(())
-        start = 0
         for gradients, losses in self._stream(batches, first, 0):
-            here = slice(start, start + len(losses))
-            start = here.stop
-            seen.losses[here] = losses
-            if self.request.n_features:
-                seen.features[here] = self.request.features(gradients)
+            features = request.features(gradients) if request.n_features else gradients[:, :0]
             batch_squares = squared_norms_of_parts(gradients, self.widths)
-            seen.batch_squares[here] = batch_squares
             is_finite = batch_squares.sum(1) < torch.inf
             counts = count + is_finite.cumsum(0)
             count = counts[-1]
-            rates = torch.div(is_finite, counts.clamp(min=1), out=seen.rates[here])
+            rates = is_finite / counts.clamp(min=1)
             centred = self._centred(gradients, is_finite, counts)
-            self.mean += rates @ centred
-            seen.squares[here] = squared_norms_of_parts(centred, self.widths)
-            seen.sketches[here] = self.sketch.of_rows(centred, self._places)
-        return seen
+            self.mean.addmv_(centred.T, rates)
+            seen = Seen(
+                sketches=self.sketch.of_rows(centred, self._places),
+                squares=squared_norms_of_parts(centred, self.widths),
+                batch_squares=batch_squares,
+                features=features,
+                losses=losses,
+                rates=rates,
+            )
+            parts.append(seen)
+        return Seen.joined(parts)
 
     def _centred(self, gradients: Tensor, is_finite: Tensor, counts: Tensor) -> Tensor:
         """dₖ = cₖ - Σ cⱼ / (k - 1) over the chunk's draws j < k, where c is g less the mean so far."""
