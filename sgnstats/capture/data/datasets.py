@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from torch.utils import data as torch_data
 from sgnstats.capture.data.source import HOST, Numbers, Source, example_tensors, same
 from sgnstats.capture.errors import NotSeparable
 from sgnstats.capture.trees import map_leaves
+from sgnstats.tensors.devices import has_float64
 
+Place = Callable[[Any], Any]  # moves a tensor
 EXAMPLES_VARY = (
     "an example changes from batch to batch (random augmentation, or a collate_fn that pads or "
     "mixes)"
@@ -33,6 +36,10 @@ def _reads_one_by_one(dataset: Any) -> bool:
 def _is_graph(value: Any) -> bool:
     pyg = sys.modules.get("torch_geometric.data")
     return pyg is not None and isinstance(value, pyg.Data | pyg.HeteroData)
+
+
+def _narrowed(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
 
 
 def _is_padded(alone: Tensor, row: Tensor) -> bool:
@@ -91,38 +98,49 @@ class DatasetSource(Source):
             return self.dataset.__getitems__(keys)
         return [self.dataset[key] for key in keys]
 
-    def fetch(self, positions: Tensor) -> Any:
-        return self._placed(self.collate(self.items(positions)))
+    def read(self, positions: Tensor) -> Any:
+        """The batch as the loader gives it."""
+        return self.collate(self.items(positions))
 
-    def place(self, value: Any) -> Any:
+    def fetch(self, positions: Tensor) -> Any:
+        return self.placed(self.read(positions))
+
+    def placed(self, batch: Any, *, may_be_reused: bool = True) -> Any:
+        """The batch on the device. Unless it ``may_be_reused``, nothing waits for the copies."""
+        return self._placed(batch, self._placed_at_once if may_be_reused else self.place)
+
+    def _placed_at_once(self, value: Any) -> Any:
         may_be_pinned = isinstance(value, Tensor) and value.layout == torch.strided
         if self.device.type == "cuda" and may_be_pinned and value.is_pinned():
             value = value.to(self.device)  # at once, for the next batch may reuse the memory
-        return super().place(value)
+        return self.place(value)
 
-    def _placed(self, batch: Any) -> Any:
-        return map_leaves(self._placed_leaf, batch, whole=(PackedSequence,))
+    def _placed(self, batch: Any, place: Place) -> Any:
+        return map_leaves(partial(self._placed_leaf, place), batch, whole=(PackedSequence,))
 
-    def _placed_leaf(self, value: Any) -> Any:
+    def _placed_leaf(self, place: Place, value: Any) -> Any:
         """What a collate_fn returns may hold tensors in other ways than a tuple or a mapping."""
         if isinstance(value, Tensor):
-            return self.place(value)
+            return place(value)
         if isinstance(value, PackedSequence):  # its batch sizes belong on the host
             data, sizes, *orders = value
-            return type(value)(self.place(data), sizes, *map(self.place, orders))
+            return type(value)(place(data), sizes, *map(place, orders))
         if isinstance(value, type | nn.Module):
             return value
         if _is_graph(value):
-            return copy.copy(value).apply(self.place)
+            return copy.copy(value).apply(place)
         if self.device != HOST and callable(getattr(value, "to", None)):
             moved = copy.copy(value)
+            if not has_float64(self.device) and hasattr(moved, "__dict__"):
+                vars(moved).update(map_leaves(_narrowed, vars(moved), whole=(PackedSequence,)))
             result = moved.to(self.device)
             return moved if result is None else result
         if is_dataclass(value):
             value = copy.copy(value)
             for field in fields(value):
                 if hasattr(value, field.name):  # object's own method passes a frozen class too
-                    object.__setattr__(value, field.name, self._placed(getattr(value, field.name)))
+                    part = self._placed(getattr(value, field.name), place)
+                    object.__setattr__(value, field.name, part)
         return value
 
     def audit(self, positions: Tensor, batch: Any) -> None:

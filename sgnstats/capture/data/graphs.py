@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torch_geometric.data import Batch, Data, Dataset, HeteroData
 from torch_geometric.loader.dataloader import Collater
 
-from sgnstats.capture.data.datasets import DatasetSource
+from sgnstats.capture.data.datasets import DatasetSource, Place
 from sgnstats.capture.data.frozen import Thawing
 from sgnstats.capture.data.one_graph import CallsOnGraphs, from_loader, one_graph_source
 from sgnstats.capture.data.source import Source, Use, same
@@ -51,8 +51,8 @@ class GraphSource(DatasetSource, CallsOnGraphs):
     fetch_seconds = 6e-5
     many_graphs = True
 
-    def fetch(self, positions: Tensor) -> Batch:
-        return self.collate(self.items(positions)).apply(self.place)
+    def _placed(self, batch: Batch, place: Place) -> Batch:
+        return batch.apply(place)
 
     def audit(self, positions: Tensor, batch: Batch) -> None:
         if self.collate != Batch.from_data_list and type(self.collate) is not Collater:

@@ -44,7 +44,7 @@ class BatchesSource(DatasetSource):
         self._starts = np.cumsum([0, *batches.sizes])
         self.ids = Numbers(int(self._starts[-1]))
 
-    def fetch(self, positions: Tensor) -> Any:
+    def read(self, positions: Tensor) -> Any:
         number = int(np.searchsorted(self._starts, int(positions[0]), side="right")) - 1
         start, stop = self._starts[number : number + 2].tolist()
         rows = (positions - start).tolist()
@@ -54,7 +54,7 @@ class BatchesSource(DatasetSource):
             if min(rows) < 0 or max(rows) >= size:
                 raise ValueError("Examples from different batches of this stream cannot be joined.")
             batch = _rows_of(batch, rows, size)
-        return self._placed(batch)
+        return batch
 
 
 def _is_array(value: Any) -> bool:

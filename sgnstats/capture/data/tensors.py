@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sgnstats.capture.data.source import HOST, Source
 from sgnstats.capture.trees import leaves, map_leaves
+from sgnstats.tensors.devices import sent
 
 _MOST_IDS = 3  # in one example: the two ends of a link, and its type
 
@@ -51,7 +52,7 @@ class TensorSource(Source):
         is_small = all(column.shape[1:].numel() <= _MOST_IDS for column in columns)
         self.holds_ids = is_small and not all(column.is_floating_point() for column in columns)
         self.index_device = device if fits else columns[0].device
-        self.tensors = map_leaves(lambda column: column.detach().to(self.index_device), tensors)
+        self.tensors = map_leaves(lambda column: sent(column.detach(), self.index_device), tensors)
 
     def fetch(self, positions: Tensor) -> Any:
         return map_leaves(

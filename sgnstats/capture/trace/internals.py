@@ -226,6 +226,11 @@ def without_compile_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+def stop_workers(batches: Any) -> None:
+    """End the processes behind the iterator of a DataLoader, as its deletion would."""
+    _attribute(batches, "_shutdown_workers")()
+
+
 def thread_frames() -> dict[int, Any]:
     """The frame that each thread is running. Python documents this name, despite its underscore."""
     return sys._current_frames()
