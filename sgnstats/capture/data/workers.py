@@ -267,7 +267,7 @@ class _IsolatedReads:
         if self._has_drifted(task):
             return Declined.DRIFTED
         # A batch is sent while the next pass is read, and may share memory with what that resets.
-        return copy.deepcopy(batches) if isolation.writes_tensors else batches
+        return copy.deepcopy(batches) if isolation.writes_tensors(()) else batches
 
     def _has_drifted(self, task: Task) -> bool:
         """Learn what reading changes: after each pass if that is cheap, or else now and then."""
