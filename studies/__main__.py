@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 import sgnstats as sgn
+from sgnstats._text import spell_standard_streams
 from sgnstats.stats.results import brief
 from sgnstats.store.export import write_csv
 

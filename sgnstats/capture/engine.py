@@ -12,6 +12,7 @@ from sgnstats.capture.check import PlainPass, plain_pass
 from sgnstats.capture.data.datasets import EXAMPLES_VARY
 from sgnstats.capture.errors import (
     OUT_OF_MEMORY,
+    KeepsToBatchSize,
     LostDigits,
     NeedsTwins,
     StateDrifted,
@@ -121,9 +122,9 @@ def _isolated(attempt: Attempt, *, with_twins: bool) -> tuple[xr.Dataset, Outcom
 
 
 def _once_state_is_known(request: Request, single: PlainPass | None) -> Outcome:
-    """Each new start follows a lesson about the user's state, and there are only a few of those."""
+    """Each new start follows a lesson about the user's state or memory, and there are only a few."""
     while True:
-        with suppress(StateDrifted):
+        with suppress(StateDrifted, KeepsToBatchSize):
             return _examined_and_measured(request, single)
 
 

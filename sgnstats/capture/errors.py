@@ -3,6 +3,7 @@
 from typing import Any
 
 OUT_OF_MEMORY = "the device ran out of memory"
+BEYOND_BUDGET = "more examples than a batch holds would not fit in memory_budget"
 
 
 class NotApplicable(Exception):
@@ -33,6 +34,10 @@ class LostDigits(StartAgain):
     """Float32 rounding may have changed the fourth digit."""
 
     first: Any = None  # the plain pass on the first batch, for float64 to be compared with
+
+
+class KeepsToBatchSize(StartAgain):
+    """More examples than a batch holds have not fitted in memory."""
 
 
 class NeedsTwins(StartAgain):

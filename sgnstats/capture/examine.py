@@ -12,6 +12,8 @@ from sgnstats.capture import precision
 from sgnstats.capture.check import Check, PlainPass, plain_pass
 from sgnstats.capture.data.batches import filled, is_ragged
 from sgnstats.capture.errors import (
+    BEYOND_BUDGET,
+    OUT_OF_MEMORY,
     CheckFailed,
     Diverged,
     LostDigits,
@@ -20,6 +22,8 @@ from sgnstats.capture.errors import (
     NotSeparable,
 )
 from sgnstats.capture.probe import (
+    FEWEST_PROBED,
+    N_PROBED,
     RANDOM,
     UNEVEN,
     Findings,
@@ -28,6 +32,7 @@ from sgnstats.capture.probe import (
     has_hooks,
     notice_one_graph,
     probe,
+    record_batch,
     record_chunk,
 )
 from sgnstats.capture.problem import Problem, WeighsMicroBatches
@@ -37,6 +42,7 @@ from sgnstats.capture.trace.graph import survey
 from sgnstats.capture.trace.quiet import without_noise
 from sgnstats.capture.trees import map_leaves
 
+_COPIES = 2  # of each activation: itself, and its gradient
 TOO_LARGE = (
     "the model is too large for memory_budget to hold the gradients that sharing is checked with"
 )
@@ -70,6 +76,11 @@ def first_pass(request: Request) -> PlainPass:
         problem.adds_micro_batches = _criterion_sums(request)
     with request.team.in_step(), problem.isolation.first_pass():
         first = plain_pass(request, request.batches[0], 0)
+    with request.team.in_step():
+        batch = request.batches[0][0]
+        problem.reader.require_same_in_workers(
+            (request.key(len(batch), 0), problem.micro_batches(batch))
+        )
     _require_same_on_all_ranks(request, first)
     if not np.isfinite(first.loss):
         require_finite_weights(problem)
@@ -182,11 +193,16 @@ def _proposal(request: Request) -> Findings:
         return Findings(coupling=reason, is_random=is_random, only_plain=TOO_LARGE)
     with team.in_step():
         notice_one_graph(problem, request.batches[0][0])
+        has_room = _has_room_for_probe(request)
+    if not all(team.gathered(has_room)):
+        problem.most_examples = request.micro_batch_size
     if is_random:
         return Findings(coupling=RANDOM, is_random=True, only_plain=RANDOM)
     if any(map(is_ragged, request.batches)):
         reason = "the batches differ in size"
         return Findings(coupling=reason, only_plain=reason)
+    if problem.most_examples < FEWEST_PROBED:
+        return Findings(coupling=BEYOND_BUDGET, only_plain=BEYOND_BUDGET)
     try:
         with team.in_step(), failures_as(NotApplicable, "the analysis failed"):
             findings = probe(problem, problem.micro_batches(request.batches[0][0])[0])
@@ -200,6 +216,21 @@ def _proposal(request: Request) -> Findings:
         reason = findings.coupling or "the framework weights the micro-batches"
         return replace(findings.coupled(reason), weighting=None)
     return findings
+
+
+def _has_room_for_probe(request: Request) -> bool:
+    """Whether the budget holds the examples that the probe has beyond a micro-batch."""
+    problem = request.problem
+    batch = filled(request.batches[0][0])[: request.micro_batch_size]
+    n_more = N_PROBED - request.micro_batch_size
+    if n_more <= 0 or problem.source.one_graph or not len(batch):
+        return True
+    try:
+        tape = record_batch(problem, batch).tape
+    except NotApplicable as reason:
+        return str(reason) != OUT_OF_MEMORY
+    each = _COPIES * problem.dtype.itemsize * tape.dependent_elements / len(batch)
+    return n_more * each <= request.budget
 
 
 def _half_precision(problem: Problem, trace: Trace | None) -> torch.dtype | None:

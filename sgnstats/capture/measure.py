@@ -10,6 +10,7 @@ from sgnstats.capture.check import Check
 from sgnstats.capture.errors import (
     OUT_OF_MEMORY,
     CheckFailed,
+    KeepsToBatchSize,
     LostDigits,
     NotApplicable,
     NotSeparable,
@@ -21,7 +22,7 @@ from sgnstats.capture.paths.job import Job, Path, pass_seconds
 from sgnstats.capture.paths.loop import Loop
 from sgnstats.capture.paths.plan import make_plan
 from sgnstats.capture.per_example.sample import choose_examples
-from sgnstats.capture.probe import Findings, failures_as
+from sgnstats.capture.probe import FEWEST_PROBED, Findings, failures_as
 from sgnstats.capture.request import Measurement, Request
 from sgnstats.capture.result import UNREPEATABLE, Outcome
 
@@ -60,6 +61,10 @@ def _reference(request: Request, findings: Findings) -> tuple[str, str]:
     """What is subtracted, and why."""
     wanted = request.options.reference
     obstacle = findings.coupling or request.reference_obstacle
+    if obstacle == OUT_OF_MEMORY and request.problem.most_examples > request.micro_batch_size:
+        request.problem.most_examples = request.micro_batch_size
+        if request.micro_batch_size >= FEWEST_PROBED:
+            raise KeepsToBatchSize
     if not obstacle and wanted == "auto" and _is_full_pass_dear(request, findings):
         return "draws", FULL_PASS_IS_DEAR
     if not obstacle and wanted != "draws":

@@ -39,6 +39,7 @@ RANDOM = "the model or the data is random (dropout, augmentation or neighbour sa
 UNEVEN = (IGNORES, CLASS_WEIGHTS, OVER_NODES, DIVIDES, PADS)
 # A prime that few constants are multiples of, so that dividing by the batch's size is recognised.
 N_PROBED = 7
+FEWEST_PROBED = 5  # where memory allows no more
 _CHUNK_ELEMENTS = 1 << 23  # activations of one chunk of a full pass
 _LARGEST_CHUNK = 4096  # examples
 
@@ -169,7 +170,8 @@ def probe(problem: Problem, real_batch: Tensor) -> Findings:
     """Analyse a few examples. Raises NotApplicable if the tape cannot be used at all."""
     source = problem.source
     # On one graph a forward pass costs the same for any number of nodes, and is kept.
-    n_probed = len(source) if source.one_graph else min(len(source), N_PROBED)
+    few = N_PROBED if problem.most_examples >= N_PROBED else FEWEST_PROBED
+    n_probed = len(source) if source.one_graph else min(len(source), few)
     spread = np.linspace(0, len(source) - 1, n_probed).round()
     try:
         trace, analysis = _analysed(problem, source.index(spread))
@@ -255,7 +257,7 @@ def chunk_size(problem: Problem, probed: Trace, budget: int, extra: int = 0) -> 
     """How many examples' activations, and ``extra`` entries for each, fit the budget at once."""
     per_example = probed.tape.work.elements / len(probed.positions) + extra
     elements = min(budget // 64, _CHUNK_ELEMENTS * (1 if problem.device.type == "cpu" else 16))
-    return int(min(max(elements / max(per_example, 1), 3), _LARGEST_CHUNK))
+    return int(min(max(elements / max(per_example, 1), 3), _LARGEST_CHUNK, problem.most_examples))
 
 
 def even_chunks(problem: Problem, positions: np.ndarray, size: int) -> tuple[Tensor, ...]:

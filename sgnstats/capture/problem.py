@@ -1,5 +1,6 @@
 """A model, a loss and a source of examples: the user's own forward and backward pass on a batch."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from sgnstats.capture.backward import Backward, Out
 from sgnstats.capture.data.batches import filled
 from sgnstats.capture.data.datasets import through_subsets
 from sgnstats.capture.data.laws import Law, law_of
+from sgnstats.capture.data.prefetch import Reader
 from sgnstats.capture.data.source import Source, Use
 from sgnstats.capture.data.sources import as_source
 from sgnstats.capture.data.tensors import is_arrays
@@ -59,6 +61,7 @@ class Problem:
     loss_fn: LossFn | None
     forward: Forward
     source: Source
+    reader: Reader
     law: Law
     parameters: Parameters
     originals: list[Tensor]  # the same as the optimizer knows them, also where twins stand in
@@ -70,6 +73,7 @@ class Problem:
     accumulate: int  # micro-batches in a batch
     adds_micro_batches: bool  # and does not average them
     widens_loss: bool  # whether the criterion runs in float64
+    most_examples: int = sys.maxsize  # in one pass; a micro-batch's, if memory allows no more
 
     @property
     def device(self) -> torch.device:
@@ -108,9 +112,7 @@ class Problem:
             yield
 
     def fetch(self, positions: Tensor) -> Any:
-        if self.isolation.has_unwatched_examples:
-            self.isolation.watch_examples(self.source.stored_keys(positions))
-        return self.source.fetch(positions)
+        return self.reader.fetch(positions)
 
     def _precision(self) -> AbstractContextManager[Any]:
         if self.autocast is None:
@@ -332,6 +334,8 @@ def isolated_problem(
             options,
             Use(subject.model, subject.loss_fn, subject.forward is not None),
         )
+        reader = Reader(source, subject.data, isolation, isolation.randomness, options.budget)
+        stack.callback(reader.close)
         backward = Backward(
             parameters,
             isolation,
@@ -343,6 +347,7 @@ def isolated_problem(
             loss_fn=subject.loss_fn,
             forward=subject.forward or source.forward,
             source=source,
+            reader=reader,
             law=law,
             parameters=parameters,
             originals=originals,

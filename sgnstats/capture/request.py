@@ -44,6 +44,11 @@ class Request:
         return self.options.n_projections + len(self.coordinates)
 
     @property
+    def micro_batch_size(self) -> int:
+        """The most examples that training runs at once."""
+        return max(batches.shape[1] for batches in self.batches) // self.problem.accumulate
+
+    @property
     def reference_obstacle(self) -> str:
         """Why the full-data gradient would not do, even for a separable loss."""
         scaled = "a scaled loss may overflow" if self.problem.loss_scale != 1 else ""

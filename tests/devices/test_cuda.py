@@ -223,7 +223,7 @@ def fitting(n_examples):
     """A model that runs out of memory on more than so many examples."""
 
     def run(m, x):
-        if len(x) > n_examples:
+        if len(x) > n_examples and x.dtype == torch.float32:  # the oracle has room
             if x.is_cuda:
                 x.new_empty(1 << 40)
             raise torch.OutOfMemoryError
@@ -232,8 +232,32 @@ def fitting(n_examples):
     return zoo.pair(run)
 
 
-@pytest.mark.parametrize(("batch_size", "room"), [(1, 1), (6, 6), (6, 12)])
-def test_running_out_of_memory_beyond_the_batch_size_is_named(batch_size, room):
+@pytest.mark.parametrize("method", ["auto", *PATHS])
+@pytest.mark.parametrize(("batch_size", "room"), [(5, 5), (6, 12), (10, 10)])
+def test_after_running_out_of_memory_no_pass_is_larger_than_a_batch(batch_size, room, method):
+    noise = check(fitting(room), CE, zoo.table(), batch_size=batch_size, method=method)
+    assert "example_norm" in noise
+
+
+@pytest.mark.parametrize("loss", [CE, lambda output, target: CE(output, target)])
+@pytest.mark.parametrize("batch_size", [1, 2, 4, 5, 6])
+def test_large_examples_never_run_above_the_batch_size(batch_size, loss):
+    """One example's activations take more than the budget."""
+    sizes = []
+
+    def run(m, x):
+        sizes.append(len(x))
+        return m.b(m.a(x)[:, None].expand(-1, 20_000, -1).tanh().mean(1))
+
+    options = {"batch_size": batch_size, "memory_budget": 6e5, "n_draws": 3}
+    noise = capture(zoo.pair(run), zoo.table(), loss, **options)
+    assert max(sizes) == batch_size
+    assert "example_norm" in noise, noise.attrs["example_reason"]
+    assert noise.attrs["reference"] == ("full" if batch_size >= 5 else "draws")
+
+
+@pytest.mark.parametrize(("batch_size", "room"), [(1, 1), (4, 6)])
+def test_running_out_of_memory_beyond_a_tiny_batch_is_named(batch_size, room):
     model, data = fitting(room), zoo.table()
     with pytest.warns(RuntimeWarning, match="ran out of memory"):
         noise = check(model, CE, data, "draws", batch_size=batch_size)

@@ -1,5 +1,7 @@
 """What one more draw costs: no wait for the device, and a handful of operators."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch import nn
@@ -54,7 +56,7 @@ def n_operators(function):
 
 
 def cost_of_a_draw(model, waits, numbers=(FEW, MANY), **options):
-    """Its operators beyond those of the model's own passes, the waits of all further draws, and the result."""
+    """A draw's operators beyond the model's own, all further waits by line, and the result."""
     data = zoo.table(200)
     x, y = (part[:6].to(DEVICE) for part in data)
     own = n_operators(lambda: CE(model(x), y).backward())
@@ -66,17 +68,18 @@ def cost_of_a_draw(model, waits, numbers=(FEW, MANY), **options):
             total = n_operators(
                 lambda: results.append(capture(model, data, n_draws=n_draws, examples=0, **options))
             )
-        return total - own * len(passes), len(places)
+        return total - own * len(passes), Counter(places)
 
     (few, few_waits), (many, many_waits) = map(counts, numbers)
-    assert few_waits > 0
+    assert few_waits
     return (many - few) / (numbers[1] - numbers[0]), many_waits - few_waits, results[-1]
 
 
 def assert_cheap(model, waits, **options):
-    operators, n_waits, noise = cost_of_a_draw(model, waits, **options)
+    operators, more_waits, noise = cost_of_a_draw(model, waits, **options)
     assert operators <= 20
-    assert n_waits <= 6  # the largest draw is checked only if it is not the first
+    # The largest draws are repeated and checked, unless they are the first.
+    assert max(more_waits.values(), default=0) <= 4
     return noise
 
 

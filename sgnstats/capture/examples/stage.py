@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgnstats.capture.data.batches import filled, mean_size
+from sgnstats.capture.data.batches import mean_size
 from sgnstats.capture.errors import NotApplicable, one_line
 from sgnstats.capture.examples import terms
 from sgnstats.capture.examples.chunk import Chunk
@@ -244,6 +244,7 @@ class _Stage:
         problem = self.problem
         is_lean = self.job.request.is_lean  # its passes may take little more than a real one
         few = min(max(self._micro_batch_size, 3), N_PROBED) if is_lean else N_PROBED
+        few = min(few, problem.most_examples)
         with suppress(Exception):
             return shuffled_twice(problem, self._some_positions(few), with_sites=with_sites)
         problem.isolation.learn()
@@ -279,9 +280,10 @@ class _Stage:
             return self.job.findings.is_summed
         if problem.adds_micro_batches or is_stock_criterion(problem.loss_fn):
             return problem.adds_micro_batches
-        few = self._some_positions(
-            max(self._micro_batch_size // 2, 1 if self.job.request.is_lean else 3)
-        )
+        if problem.most_examples == 1:  # whose mean is its sum
+            return False
+        half = max(self._micro_batch_size // 2, 1 if self.job.request.is_lean else 3)
+        few = self._some_positions(min(half, problem.most_examples // 2))
         sizes = []
         try:
             for positions in (few, np.tile(few, 2)):
@@ -309,12 +311,15 @@ class _Stage:
                 run = forward_pass(problem, problem.fetch(few), len(few))
                 list(splitter.chunks(run, np.arange(0), 1, is_checked=True))
             del run
-        for number, batch in enumerate(batches):
-            if awaited.isdisjoint(batch.tolist()):
-                continue
-            parts = problem.micro_batches(batch)
-            scale = 1 if is_summed else len(filled(batch))
-            with problem.fresh_pass(self.job.request.key(len(batch), number, _REPEAT)):
+        unseen = set(awaited)
+        passes = (
+            (self.job.request.key(len(batch), number, _REPEAT), problem.micro_batches(batch))
+            for number, batch in enumerate(batches)
+            if len(_first_seen(batch.tolist(), unseen))
+        )
+        for key, parts in problem.reader.ahead(passes):
+            scale = 1 if is_summed else sum(map(len, parts))
+            with problem.fresh_pass(key):
                 for part, run in zip(parts, micro_passes(problem, parts), strict=True):
                     wanted = _first_seen(part.tolist(), awaited)
                     for chunk in splitter.chunks(run, wanted, scale, is_checked=is_checked):

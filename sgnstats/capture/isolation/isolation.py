@@ -70,6 +70,10 @@ class Isolation:
             self._restore()
 
     @property
+    def randomness(self) -> Randomness:
+        return self._randomness
+
+    @property
     def is_random(self) -> bool:
         return self._randomness.is_used
 

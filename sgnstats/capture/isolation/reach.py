@@ -162,7 +162,7 @@ class Reach:
         elif issubclass(kind, ModuleType):
             self._open_python_module(value)
         elif (source := as_random_source(value)) is not None:
-            self._randomness.add(source)
+            self._randomness.add(source, value)
         elif not _is_closed(value):
             self._open_object(value, name, owner)
 

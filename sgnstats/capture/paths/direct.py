@@ -164,7 +164,8 @@ def full_gradient(job: Job, passes: Passes) -> FullGradient:
     # The last two entries are Σ m_c |g_c|² / N: as the passes give g_c, and preconditioned.
     sums = problem.empty(problem.parameters.size + 2, dtype=problem.wide).zero_()
     row = problem.empty(1, problem.parameters.size)
-    for chunk in problem.source.index(order).tensor_split(n_chunks)[team.share(n_chunks)]:
+    chunks = problem.source.index(order).tensor_split(n_chunks)[team.share(n_chunks)]
+    for chunk in problem.reader.chunks_ahead(chunks):
         if problem.source.one_graph:  # the probe has already recorded all nodes
             passes.gradient(chunk, row[0])
         else:

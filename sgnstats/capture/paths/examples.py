@@ -224,7 +224,7 @@ class OneByOne:
         if problem.source.one_graph:
             parts.append(example_weights(problem, job.findings, job.probed))
         else:
-            for chunk in even_chunks(problem, self.positions, size):
+            for chunk in problem.reader.chunks_ahead(even_chunks(problem, self.positions, size)):
                 with problem.fresh_pass():
                     trace = record_chunk(problem, job.findings, chunk)
                 parts.append(example_weights(problem, job.findings, trace))

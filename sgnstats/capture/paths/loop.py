@@ -1,6 +1,6 @@
 """The loop path: one backward pass a batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.data.batches import is_ragged
+from sgnstats.capture.data.prefetch import Pass
 from sgnstats.capture.paths import direct
 from sgnstats.capture.paths.job import Job
 from sgnstats.capture.paths.running_mean import Chunks
@@ -55,9 +56,8 @@ class Loop:
         return direct.measure(self.job, self.gradients, self.passes, parts)
 
     def _parts(self, batches: np.ndarray, first: int) -> Iterator[tuple[list[Tensor], Tensor]]:
-        for draw, micro_batches in enumerate(self._micro_batches(batches), first):
+        for key, micro_batches in self._draws(batches, first, 0):
             parts: list[Tensor] = []
-            key = self.job.request.key(batches.shape[1], draw)
             yield parts, self.job.problem.batch_gradient(micro_batches, parts, key)
 
     def gradients(self, batches: np.ndarray, first: int = 0, repeat: int = 0) -> Chunks:
@@ -66,10 +66,9 @@ class Loop:
         buffer = problem.empty(min(self._n_rows(), max(len(batches), 1)), problem.parameters.size)
         slots = problem.parameters.slots(buffer)
         losses: list[Tensor] = []
-        for draw, parts in enumerate(self._micro_batches(batches)):
+        for draw, (key, parts) in enumerate(self._draws(batches, first, repeat)):
             out = slots[len(losses)]
             if self.kept is None:
-                key = self.job.request.key(batches.shape[1], first + draw, repeat)
                 losses.append(problem.batch_gradient(parts, out, key))
             else:
                 losses.append(self.kept.gradient(parts[0], out))
@@ -87,6 +86,12 @@ class Loop:
             wanted = max(wanted, _FEWEST_ROWS_ON_DEVICE * size)
         affordable = max(self.job.request.budget // (8 * problem.dtype.itemsize), WORKSPACE)
         return int(np.clip(min(wanted, affordable) // size, 1, _MOST_ROWS))
+
+    def _draws(self, batches: np.ndarray, first: int, repeat: int) -> Iterable[Pass]:
+        return self.job.problem.reader.ahead(
+            (self.job.request.key(batches.shape[1], draw, repeat), parts)
+            for draw, parts in enumerate(self._micro_batches(batches), first)
+        )
 
     def _micro_batches(self, batches: np.ndarray) -> Iterator[list[Tensor]]:
         problem = self.job.problem

@@ -182,9 +182,10 @@ class Sites:
         weights = None
         each = sum(self.shapes[i].held for i in wanted if not self.shapes[i].is_ghost)
         size = max(chunk_size(problem, self.probed, budget, each // n), least_size)
-        for places in np.array_split(self.order, ceil(n / size)):
+        split = np.array_split(self.order, ceil(n / size))
+        chunks = (problem.source.index(self.positions[places]) for places in split)
+        for places, members in zip(split, problem.reader.chunks_ahead(chunks), strict=True):
             with problem.fresh_pass():
-                members = problem.source.index(self.positions[places])
                 trace = record_chunk(problem, self.findings, members)
                 own = example_weights(problem, self.findings, trace)
                 chunk = self._chunk(trace, wanted, own)
