@@ -1,7 +1,5 @@
 """What one more draw costs: no wait for the device, and a handful of operators."""
 
-from collections import Counter
-
 import pytest
 import torch
 from torch import nn
@@ -56,7 +54,7 @@ def n_operators(function):
 
 
 def cost_of_a_draw(model, waits, numbers=(FEW, MANY), **options):
-    """A draw's operators beyond the model's own, all further waits by line, and the result."""
+    """A draw's operators beyond the model's own, all further waits, and the result."""
     data = zoo.table(200)
     x, y = (part[:6].to(DEVICE) for part in data)
     own = n_operators(lambda: CE(model(x), y).backward())
@@ -68,7 +66,7 @@ def cost_of_a_draw(model, waits, numbers=(FEW, MANY), **options):
             total = n_operators(
                 lambda: results.append(capture(model, data, n_draws=n_draws, examples=0, **options))
             )
-        return total - own * len(passes), Counter(places)
+        return total - own * len(passes), len(places)
 
     (few, few_waits), (many, many_waits) = map(counts, numbers)
     assert few_waits
@@ -79,7 +77,7 @@ def assert_cheap(model, waits, **options):
     operators, more_waits, noise = cost_of_a_draw(model, waits, **options)
     assert operators <= 20
     # The largest draws are repeated and checked, unless they are the first.
-    assert max(more_waits.values(), default=0) <= 4
+    assert more_waits <= 12
     return noise
 
 

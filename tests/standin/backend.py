@@ -162,6 +162,10 @@ def _clone_storage(storage):
     return storage_on_device(storage.host.clone())
 
 
+def _load_storage(memory, location):
+    return storage_on_device(memory) if location.startswith(NAME) else None
+
+
 def _have_one_layout(one, other):
     return one.layout == other.layout
 
@@ -189,6 +193,7 @@ def install():
     torch.autograd.set_multithreading_enabled(False)
     torch.Generator = _EitherGenerator("Generator", (), {})
     torch.UntypedStorage.clone = _clone_storage
+    torch.serialization.register_package(1, lambda storage: None, _load_storage)
     library = install.library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         for packet, operator in _operators("CPU", "CUDA"):

@@ -92,7 +92,9 @@ class Tally:
         squares = within.diagonal(dim1=2, dim2=3).flatten(1).T.contiguous()
         self._squares.append(squares)
         if group_size > 1:
-            earlier, later = torch.triu_indices(group_size, group_size, 1, device=within.device)
+            earlier, later = torch.triu_indices(group_size, group_size, 1, device="cpu").to(
+                within.device
+            )
             self._moments.append(Moments.of(within[:, :, earlier, later].flatten(1)))
         self._along_mean.append(along[:, : self._n_means])
         if not n_pilot:

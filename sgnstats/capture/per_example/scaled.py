@@ -95,7 +95,7 @@ def _paired(term: Outer, scaling: Tensor, size: int) -> Tensor:
     left, left_sizes = _normalised(term.left[:, 0].unflatten(0, (-1, size)))
     right, right_sizes = _normalised(term.right[:, 0].unflatten(0, (-1, size)))
     matrix = scaling.square().view(left.shape[2], right.shape[2])
-    earlier, later = torch.triu_indices(size, size, device=scaling.device)
+    earlier, later = torch.triu_indices(size, size, device="cpu").to(scaling.device)
 
     def by_pair(vectors: Tensor) -> Tensor:
         return vectors.index_select(1, earlier).mul_(vectors.index_select(1, later))
