@@ -38,6 +38,13 @@ class Job:
     batch_size: int
     n_draws: int
 
+    def move_to(self, device: torch.device) -> None:
+        self.model.to(device)
+        if isinstance(self.data, Data):
+            self.data = self.data.to(device)
+        elif isinstance(self.data, tuple):
+            self.data = tuple(part.to(device) for part in self.data)
+
 
 class Baselines:
     """The code that a careful user would write."""
@@ -79,6 +86,9 @@ class Baselines:
     def loop(self, batches: Tensor) -> Tensor:
         if not self.separable:
             self.reference(batches)
+        return self.norms(batches)
+
+    def norms(self, batches: Tensor) -> Tensor:
         squares = [
             sum(
                 (g - m).square().sum() for g, m in zip(self.gradient(index), self.mean, strict=True)
@@ -201,13 +211,7 @@ def jobs() -> Iterator[Job]:
 
 
 def compare(job: Job, device: torch.device) -> None:
-    job.model.to(device)
-    if not isinstance(job.data, list):
-        job.data = (
-            job.data.to(device)
-            if isinstance(job.data, Data)
-            else tuple(t.to(device) for t in job.data)
-        )
+    job.move_to(device)
     results = []
 
     def ours(method: str = "auto") -> None:
@@ -247,18 +251,12 @@ def compare(job: Job, device: torch.device) -> None:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="run only the jobs whose name holds one of these")
-    parser.add_argument("--device", default="cpu")
-    arguments = parser.parse_args()
-    device = torch.device(arguments.device)
+def table(names: list[str], device: torch.device) -> None:
+    """The jobs whose name holds one of ``names``, or all."""
     warnings.filterwarnings("ignore", "There is a performance drop")
     torch.manual_seed(0)
-    print(
-        torch.cuda.get_device_name(device) if device.type == "cuda" else processor(),
-        f"torch {torch.__version__}\n",
-    )
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
+    print(f"{machine}, {device.type}, torch {torch.__version__}\n")
     header(
         "Job",
         "Draws × batch",
@@ -271,8 +269,16 @@ def main() -> None:
         'Ratio to `method="loop"`',
     )
     for job in jobs():
-        if not arguments.names or any(name in job.name for name in arguments.names):
+        if not names or any(name in job.name for name in names):
             compare(job, device)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="run only the jobs whose name holds one of these")
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    table(arguments.names, torch.device(arguments.device))
 
 
 if __name__ == "__main__":

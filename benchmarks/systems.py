@@ -16,6 +16,7 @@ import torch
 
 from benchmarks.timing import best_of, header, isolated, row, run_sections
 from sgnstats import dynamics, graphon
+from sgnstats.tensors.devices import wide_type
 from sgnstats.workloads.mantel import mantel_objective, uniform_start
 
 
@@ -27,7 +28,7 @@ def graphon_step(device: str) -> None:
         "Autograd on Σ W²∘W (ms)",
         "One product (ms)",
     )
-    for dtype in (torch.float32, torch.float64):
+    for dtype in dict.fromkeys([torch.float32, wide_type(torch.device(device))]):
         w, n_steps = (
             torch.tensor(uniform_start(1024, np.random.default_rng(0)), dtype=dtype, device=device),
             40,

@@ -34,6 +34,13 @@ def observing_passes(observer: Callable[[], None]) -> Iterator[None]:
         _OBSERVER.reset(token)
 
 
+def _start(tensor: torch.Tensor) -> int | None:
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:  # it is sparse
+        return None
+
+
 class Isolation:
     """A context in which the objects given to :meth:`watch` may be used freely.
 
@@ -82,9 +89,10 @@ class Isolation:
         return self._randomness.draws_entropy
 
     def writes_tensors(self, other_than: Iterable[torch.Tensor]) -> bool:
-        excused = set(map(id, other_than))
-        written = {id(s.tensor) for s in self._written if isinstance(s, TensorSnapshot)}
-        return not excused.issuperset(written) or self._copies.has_announced
+        """Whether a pass writes to any memory but that of these tensors."""
+        written = [s.tensor for s in self._written if isinstance(s, TensorSnapshot)]
+        excused = set(map(_start, other_than))
+        return not excused.issuperset(map(_start, written)) or self._copies.has_announced
 
     @property
     def has_running_tallies(self) -> bool:
