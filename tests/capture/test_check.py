@@ -34,6 +34,14 @@ def put(h):
     return out
 
 
+def aligned(h):
+    """The CTC loss of a sequence whose time axis is the batch, once for each example."""
+    n = len(h)
+    scores = h.log_softmax(1)[:, None].expand(n, n, -1)
+    targets = torch.ones(n, 1, dtype=torch.int64, device=h.device)
+    return F.ctc_loss(scores, targets, [n] * n, [1] * n, reduction="none")
+
+
 # For each rule, a layer that mixes the examples through that rule's operator alone.
 MIXERS = {
     "entrywise": lambda h: h * h[0],
@@ -49,6 +57,10 @@ MIXERS = {
     "_attention": lambda h: F.scaled_dot_product_attention(*[h[None, None]] * 3)[0, 0],
     "_recurrent": None,
     "_fused_cell": None,
+    "_recurrent_stack": None,
+    "_linear": None,
+    "_bags": lambda h: F.embedding_bag(others(h)[:, None], h),
+    "_ctc": lambda h: h * aligned(h)[:, None],
     "_moved": lambda h: h.roll(1, 0),
     "_select": lambda h: h.index_select(0, others(h)),
     "_gather": lambda h: h.gather(0, others(h)[:, None].expand_as(h)),

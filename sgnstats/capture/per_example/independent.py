@@ -4,29 +4,55 @@ In a separable batch, the gradient at any activation already is each example's o
 """
 
 from collections.abc import Collection
+from itertools import islice
 from math import ceil, prod
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
 
 from sgnstats.capture.costs import Shape
 from sgnstats.capture.errors import MissingInternal, NotApplicable
+from sgnstats.capture.per_example.cells import at_gates, is_cell_bias, result_edges
 from sgnstats.capture.per_example.factors import Dense, Product, Term, summed
 from sgnstats.capture.per_example.ghost import Ghost, Held, Outer, as_gradients
-from sgnstats.capture.per_example.layers import RULES, VARIES, Collector, Layout
-from sgnstats.capture.per_example.nodes import kind, shape_of
+from sgnstats.capture.per_example.layers import (
+    RULES,
+    VARIES,
+    Collector,
+    Layout,
+    Rows,
+    summed_over_copies,
+)
+from sgnstats.capture.per_example.nodes import Node, kind, shape_of
 from sgnstats.capture.per_example.uses import Use, find_uses
 from sgnstats.capture.per_example.weights import as_own, example_weights, layout_of, rows_of
 from sgnstats.capture.probe import Findings, Trace, chunk_size, record_chunk
 from sgnstats.capture.problem import Problem
+from sgnstats.capture.trace import internals
 from sgnstats.capture.trees import tensors_in
 from sgnstats.tensors.rows import large_empty
 
 
 def _uses(problem: Problem, trace: Trace) -> list[Use]:
     return find_uses(trace.loss, problem.parameters, lambda node, _: node in trace.tape.nodes)
+
+
+def _picked(use: Use, deltas: list[Tensor | None], rows: Rows) -> Tensor:
+    """The δ that a use's rule takes, from the gradients at its node's results."""
+    if is_cell_bias(use.node, use.operand):
+        return rows.pick(at_gates(use.node, use.operand, deltas))
+    (delta,) = deltas
+    if delta is None:
+        raise NotApplicable(VARIES)
+    return rows.pick(delta)
+
+
+def _collect(collector: Collector, use: Use, delta: Tensor, rows: Rows) -> None:
+    node = use.node
+    rule = summed_over_copies if is_cell_bias(node, use.operand) else RULES[kind(node)]
+    term = rule(node, use.operand, delta, rows)
+    collector.add(node.next_functions[use.operand], term, list(use.parameters))
 
 
 class Sites:
@@ -70,7 +96,8 @@ class Sites:
         node = use.node
         bits = self.probed.tape.nodes.get(node)
         try:
-            if kind(node) not in RULES or bits is None:
+            has_rule = kind(node) in RULES or is_cell_bias(node, use.operand)
+            if not has_rule or bits is None:
                 raise NotApplicable(
                     f"a parameter is used by {kind(node)}, for which there is no rule"
                 )
@@ -80,12 +107,9 @@ class Sites:
                     f"the rows of a {kind(node)} result cannot be told apart by example"
                 )
             rows = rows_of(self.problem, self.probed, layout, shape_of(node))
-            delta = rows.pick(self.problem.empty(*shape_of(node)).zero_())
-            collector.add(
-                node.next_functions[use.operand],
-                RULES[kind(node)](node, use.operand, delta, rows),
-                list(use.parameters),
-            )
+            zeros = self.problem.empty(*shape_of(node), dtype=internals.result_dtype(node)).zero_()
+            delta = _picked(use, [zeros for _ in result_edges(node)], rows)
+            _collect(collector, use, delta, rows)
         except MissingInternal:
             raise
         except NotApplicable as refusal:
@@ -145,19 +169,24 @@ class Sites:
         if not sites:
             return {}
         n = len(trace.positions)
-        nodes = list(dict.fromkeys(use.node for use, _ in sites))
-        deltas = torch.autograd.grad(
-            trace.loss * (n / self.findings.scale(n)),
-            [GradientEdge(node, 0) for node in nodes],
-            retain_graph=True,
+        edges = {use.node: result_edges(use.node) for use, _ in sites}
+        deltas = iter(
+            torch.autograd.grad(
+                trace.loss * (n / self.findings.scale(n)),
+                [edge for own in edges.values() for edge in own],
+                retain_graph=True,
+                allow_unused=True,  # as the last cell state is
+            )
         )
-        delta_at = dict(zip(nodes, deltas, strict=True))
+        deltas_at: dict[Node, list[Tensor | None]] = {
+            node: list(islice(deltas, len(own))) for node, own in edges.items()
+        }
         picked = {}
         for use, layout in sites:
             rows = rows_of(self.problem, trace, layout, shape_of(use.node))
-            if use.node not in picked:
-                picked[use.node] = as_own(rows.pick(delta_at.pop(use.node)), rows, weights)
-            collector.add_site(use.node, use.operand, picked[use.node], rows)
+            if use.node not in picked or is_cell_bias(use.node, use.operand):
+                picked[use.node] = as_own(_picked(use, deltas_at[use.node], rows), rows, weights)
+            _collect(collector, use, picked[use.node], rows)
         return {i: self._held(i, collector.terms[i]) for i in wanted}
 
     def _held(self, i: int, terms: list[Term]) -> Held:

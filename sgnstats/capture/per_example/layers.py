@@ -43,10 +43,13 @@ VARIES = "the model runs differently on different batches"
 # Which operand is W, in mm(X, W) and addmm(b, X, W). X is the one before it.
 MATRIX_OPERAND = {"Mm": 1, "Addmm": 2}
 
-# The operands of a convolution or a normalisation.
+_LINEAR_INPUT = {"Mm": "self", "Addmm": "mat1", "Linear": "input"}
+
+# The operands of linear(), a convolution or a normalisation.
 _INPUT = 0
 _WEIGHT = 1
 _BIAS = 2
+_SAVE_INVERSE_STD = ("cpu", "cuda")  # in BatchNorm; Apple's GPUs save the variance in its place
 _MANY_POSITIONS = 2048  # of a convolution, from which it is slow to copy out its patches
 
 
@@ -178,10 +181,10 @@ def _arithmetic(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
 
 
 def linear_input(node: Node) -> Tensor:
-    """X, in mm(X, W) or addmm(b, X, W)."""
+    """X, in mm(X, W), addmm(b, X, W) or linear(X, W, b)."""
     if kind(node) == "Addmm" and (saved(node, "alpha") != 1 or saved(node, "beta") != 1):
         raise NotApplicable("addmm is called with alpha or beta")
-    inputs = saved(node, "self" if kind(node) == "Mm" else "mat1")
+    inputs = saved(node, _LINEAR_INPUT[kind(node)])
     if inputs is None:
         raise NotApplicable("the input of a frozen linear layer is not kept")
     return inputs.detach()
@@ -195,7 +198,11 @@ def _linear(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
     if k != weight_operand:
         beta = saved(node, "beta")
         return summed_over_copies(node, k, delta if beta == 1 else delta * beta, rows)
-    inputs = linear_input(node)
+    return _outer_products(linear_input(node), delta, rows, transposed=True)
+
+
+def _outer_products(inputs: Tensor, delta: Tensor, rows: Rows, *, transposed: bool) -> Product:
+    """δaᵀ or its transpose, for each pair's row a of a matrix of ``inputs``."""
     if inputs.layout != torch.strided:
         inputs = inputs.to_dense()
     row = rows.row
@@ -208,8 +215,29 @@ def _linear(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
         right=rows.cast(inputs),
         example=rows.example,
         row=row,
-        transposed=True,
+        transposed=transposed,
         is_even=rows.run > 0,
+    )
+
+
+def _whole_linear(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
+    """XWᵀ + b is one node on Apple's GPUs, where X may have any number of axes.
+
+    It gives Σₜ δₜaₜᵀ for W, over the positions t of a slice.
+    """
+    if k == _BIAS:
+        return summed_over_copies(node, k, delta, rows)
+    if k == _INPUT or rows.axis == delta.ndim - 1 or len(operand_shape(node, k)) != 2:
+        raise NotApplicable("there is no rule for this use of a linear layer")
+    inputs = linear_input(node)
+    if inputs.ndim == 2:
+        return _outer_products(inputs, delta, rows, transposed=False)
+    return Product(
+        n=rows.n,
+        left=delta.flatten(0, -2),
+        right=rows.pick(inputs).flatten(0, -2),
+        example=rows.example_of_pair(delta.device).repeat_interleave(delta.shape[1:-1].numel()),
+        is_even=rows.example is None or rows.run > 0,
     )
 
 
@@ -340,13 +368,17 @@ def _batch_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
     if k != _WEIGHT or rows.axis != 0:
         return _per_channel(delta, rows)
     inputs = rows.pick(saved(node, "input"))
-    if uses_batch_statistics(node):
+    eps = saved(node, "epsilon" if internals.has_saved(node, "epsilon") else "eps")
+    if not uses_batch_statistics(node):
+        mean = saved(node, "running_mean")
+        inverse_std = (rows.cast(saved(node, "running_var")) + eps).rsqrt()
+    elif inputs.device.type in _SAVE_INVERSE_STD:
         mean = saved(node, "result1").detach()
         inverse_std = saved(node, "result2").detach()
     else:
-        mean = saved(node, "running_mean")
-        eps = saved(node, "epsilon" if kind(node) == "CudnnBatchNorm" else "eps")
-        inverse_std = (rows.cast(saved(node, "running_var")) + eps).rsqrt()
+        whole = rows.cast(saved(node, "input").detach())
+        variance, mean = torch.var_mean(whole, [0, *range(2, whole.ndim)], correction=0)
+        inverse_std = (variance + eps).rsqrt()
     centred = inputs - mean.view(-1, *[1] * (inputs.ndim - 2))
     return Dense(_per_channel(centred.mul_(delta), rows).values * inverse_std)
 
@@ -358,6 +390,7 @@ RULES: dict[str, Callable[[Node, int, Tensor, Rows], Term]] = {
     "Convolution": _convolution,
     "Embedding": _embedding,
     "FusedRmsNorm": _rms_norm,
+    "Linear": _whole_linear,
     "NativeGroupNorm": _group_norm,
     "NativeLayerNorm": _layer_norm,
 }

@@ -19,7 +19,12 @@ ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
 RESHAPES = frozenset(
     {"View", "UnsafeView", "ReshapeAlias", "Unsqueeze", "Squeeze", "Alias", "Clone"}
 )
-BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "NativeBatchNormLegitNoTraining")
+BATCH_NORMS = frozenset(
+    (
+        "NativeBatchNorm CudnnBatchNorm MiopenBatchNorm NativeBatchNormLegit "
+        "NativeBatchNormLegitNoTraining BatchNormWithUpdate BatchNormNoUpdate"
+    ).split()
+)
 
 
 def overload(node: Node) -> str:
@@ -66,8 +71,8 @@ def saved_axis(node: Node, ndim: int) -> int:
 
 
 def uses_batch_statistics(batch_norm: Node) -> bool:
-    if kind(batch_norm) == "NativeBatchNormLegitNoTraining":
-        return False
+    if kind(batch_norm).endswith(("NoTraining", "Update")):
+        return kind(batch_norm) == "BatchNormWithUpdate"
     return internals.saved(batch_norm, "training")
 
 

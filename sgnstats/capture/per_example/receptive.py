@@ -36,8 +36,7 @@ from sgnstats.capture.per_example.nodes import (
     shape_of,
     upstream,
 )
-from sgnstats.capture.per_example.rowwise import row_gradient
-from sgnstats.capture.trace.internals import saved
+from sgnstats.capture.per_example.rowwise import row_gradient, through_weight
 from sgnstats.tensors.rows import Runs, row_sums, starts_of
 
 _SORTING_ENTRIES = 8  # what the keys and the sorting of one link cost, in entries of a gradient
@@ -123,7 +122,7 @@ def _is_shared(node: Node, k: int) -> bool:
         return k == MATRIX_OPERAND[operator]
     if operator == "Embedding":  # the table is its only operand
         return True
-    return k > 0  # the weight or bias of a convolution or a norm
+    return k > 0  # the weight or bias of linear(), a convolution or a norm
 
 
 def _is_parameter(node: Node | None) -> bool:
@@ -132,9 +131,14 @@ def _is_parameter(node: Node | None) -> bool:
 
 
 def _is_dense_linear(node: Node) -> bool:
-    """Whether ``node`` is XW, for a dense X and a parameter W."""
+    """Whether ``node`` is XW plus at most a constant, for a dense X and a parameter W."""
+    is_bare_linear = (
+        kind(node) == "Linear"
+        and operand(node, 2) is None
+        and len(shape_of(node)) == linear_input(node).ndim == 2
+    )
     return (
-        kind(node) == "Mm"
+        (kind(node) == "Mm" or is_bare_linear)
         and _is_parameter(operand(node, 1))
         and linear_input(node).layout == torch.strided
     )
@@ -259,10 +263,10 @@ class _SparseBackward:
             right=row_sums(inputs, aggregation.source[links], starts_of(counts), weights),
             example=pairs.example,
             row=row,
-            transposed=True,
+            transposed=kind(linear) == "Mm",
         )
-        input_edge, weight_edge = linear.next_functions
+        input_edge, weight_edge = linear.next_functions[:2]
         self.collector.add(weight_edge, block)
         if operand(linear, 0) is not None:
-            before_weight = replace(pairs, values=pairs.values @ saved(linear, "mat2").detach().T)
+            before_weight = replace(pairs, values=through_weight(linear, pairs.values))
             self._aggregate(replace(aggregation, edge=input_edge), before_weight, runs)

@@ -31,7 +31,7 @@ _ENTRYWISE = frozenset(
     (
         "LeakyRelu Elu Celu Gelu Silu Mish Softplus Tanh Sigmoid LogSigmoid Hardtanh Hardswish "
         "Exp Log Log1P Sqrt Rsqrt Pow Neg Abs Sin Cos Clamp ClampMin ClampMax Threshold "
-        "MaskedFill Rsub Reciprocal"
+        "MaskedFill Rsub Reciprocal NativeDropout"
     ).split()
 )
 _OVER_ALL_AXES = ("SumBackward0", "MeanBackward0")  # the overloads without ``dim``
@@ -53,6 +53,8 @@ def row_gradient(node: Node, k: int, delta: Tensor, rows: Rows) -> Tensor:
         return delta.sum_to_size(shape)
     if operator in MATRIX_OPERAND:
         return _linear(node, k, delta, shape)
+    if operator == "Linear" and k == 0 and len(result_shape) == len(input_shape) > 1:
+        return through_weight(node, delta)
     if operator == "Relu":
         return delta * (rows.pick(saved(node, "result")) > 0)
     if _is_entrywise(node) and k == 0 and input_shape == result_shape:
@@ -78,10 +80,17 @@ def _require_within_rows(*axes: int) -> None:
 def _linear(node: Node, k: int, delta: Tensor, shape: tuple[int, ...]) -> Tensor:
     """βb + αXW gives βδ for b, and αδWᵀ for X."""
     if kind(node) == "Mm":
-        return delta @ saved(node, "mat2").detach().T
+        return through_weight(node, delta)
     if k == 0:
         return (delta * saved(node, "beta")).sum_to_size(shape)
-    return saved(node, "alpha") * delta @ saved(node, "mat2").detach().T
+    return saved(node, "alpha") * through_weight(node, delta)
+
+
+def through_weight(node: Node, delta: Tensor) -> Tensor:
+    """δWᵀ, for a node that multiplies its rows by W. linear() holds that matrix transposed."""
+    if kind(node) == "Linear":
+        return delta @ saved(node, "weight").detach()
+    return delta @ saved(node, "mat2").detach().T
 
 
 def _is_entrywise(node: Node) -> bool:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trace.tape import Call, describe
+from sgnstats.capture.trees import tensors_in
 
 
 class Bits(Protocol):
@@ -41,7 +42,9 @@ CRITERIA = frozenset(
     ).split()
 )
 # and these a row of class scores with a label.
-ROW_CRITERIA = frozenset({"nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"})
+ROW_CRITERIA = frozenset(
+    "nll_loss_forward nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward".split()
+)
 
 _NO_EXAMPLE = np.zeros((), np.uint8)
 
@@ -97,7 +100,7 @@ def _everywhere(call: Call, bits: Bits) -> np.ndarray:
 @_rule(
     "to_copy copy clone fill zero masked_fill gelu elu celu silu mish softplus hardtanh "
     "hardswish hardsigmoid hardshrink softshrink leaky_relu threshold log_sigmoid_forward "
-    "prelu_kernel floor_divide tril triu eq ne lt le gt ge and or xor iand ior"
+    "prelu_kernel floor_divide tril triu eq ne lt le gt ge and or xor iand ior native_dropout"
 )
 def entrywise(call: Call, bits: Bits) -> np.ndarray:
     """An entry depends on the same entry of each operand, after broadcasting.
@@ -140,6 +143,14 @@ def _matrix_product(call: Call, bits: Bits) -> np.ndarray:
     return _union([merged(left, [-1]), merged(right, [-2]), *added])
 
 
+@_rule("linear")
+def _linear(call: Call, bits: Bits) -> np.ndarray:
+    """It is one operator on Apple's GPUs. Entry (..., j) depends on row j of the weight."""
+    rows, weight, *bias = map(bits.of, call.inputs)
+    combined = merged(rows, [-1]) | merged(weight, [-1])[..., 0]
+    return _union([combined if weight.ndim > 1 else combined[..., 0], *bias])
+
+
 @_rule("mv dot")
 def _vector_product(call: Call, bits: Bits) -> np.ndarray:
     return merged(entrywise(call, bits), [-1]).reshape(call.outputs[0].shape)
@@ -149,7 +160,10 @@ def _vector_product(call: Call, bits: Bits) -> np.ndarray:
     "convolution max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d "
     "adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d upsample_nearest1d "
     "upsample_nearest2d upsample_linear1d upsample_bilinear2d reflection_pad1d reflection_pad2d "
-    "replication_pad1d replication_pad2d"
+    "replication_pad1d replication_pad2d max_pool2d adaptive_max_pool3d upsample_nearest3d "
+    "upsample_trilinear3d upsample_bicubic2d upsample_nearest_exact1d upsample_nearest_exact2d "
+    "upsample_nearest_exact3d upsample_bilinear2d_aa upsample_bicubic2d_aa reflection_pad3d "
+    "replication_pad3d"
 )
 def _sample_wise(call: Call, bits: Bits) -> np.ndarray | list[np.ndarray]:
     """Slice i of each result, along the first axis, depends on slice i of the input.
@@ -172,11 +186,13 @@ def _group_norm(call: Call, bits: Bits) -> np.ndarray | list[np.ndarray]:
 
 
 @_rule(
-    "native_batch_norm cudnn_batch_norm native_batch_norm_legit native_batch_norm_legit_no_training"
+    "native_batch_norm cudnn_batch_norm miopen_batch_norm native_batch_norm_legit "
+    "native_batch_norm_legit_no_training batch_norm_with_update batch_norm_no_update"
 )
 def _batch_norm(call: Call, bits: Bits) -> np.ndarray | list[np.ndarray]:
     samples, *per_channel = map(bits.of, call.inputs)
-    if call.arguments.get("training") or any(vector.any() for vector in per_channel):
+    is_training = call.arguments.get("training", describe(call.op).name.endswith("with_update"))
+    if is_training or any(vector.any() for vector in per_channel):
         return _everywhere(call, bits)
     rows = _with_trailing_axes(_per_row(samples), samples.ndim - 1)
     # Outside training, the further results are empty or made from the running statistics.
@@ -185,14 +201,17 @@ def _batch_norm(call: Call, bits: Bits) -> np.ndarray | list[np.ndarray]:
 
 @_rule(
     "scaled_dot_product_flash_attention_for_cpu scaled_dot_product_flash_attention "
-    "scaled_dot_product_efficient_attention scaled_dot_product_cudnn_attention"
+    "scaled_dot_product_efficient_attention scaled_dot_product_cudnn_attention "
+    "scaled_dot_product_fused_attention_overrideable scaled_dot_product_attention_math_for_mps"
 )
 def _attention(call: Call, bits: Bits) -> np.ndarray | list[np.ndarray]:
-    """Sequences stay apart, in operands laid out as (sequence, head, position, feature)."""
+    """Sequences stay apart, in operands laid out as (sequence, ..., position, feature)."""
     operands = [bits.of(tensor) for tensor in call.inputs]
-    if any(operand.any() for operand in operands if operand.ndim != 4):  # a mask that all share
+    ndim = operands[0].ndim
+    is_shared = any(operand.any() for operand in operands if operand.ndim != ndim)  # a mask
+    if is_shared or ndim < 3:
         return _everywhere(call, bits)
-    rows = _union(_per_row(operand) for operand in operands if operand.ndim == 4)
+    rows = _union(_per_row(operand) for operand in operands if operand.ndim == ndim)
     # The attention and its log-sum-exp are by sequence, head and position; the rest are seeds.
     return [
         _with_trailing_axes(rows, out.ndim - 1) if out.ndim >= 3 else _NO_EXAMPLE
@@ -209,6 +228,41 @@ def _recurrent(call: Call, bits: Bits) -> np.ndarray | list[np.ndarray]:
     rows = merged(steps, [0, 2])[0] | merged(hidden | cell, [-1])
     # The fourth result is exempt: oneDNN's opaque workspace, which torch.lstm does not hand out.
     return [rows] * 3 + [_NO_EXAMPLE] * (len(call.outputs) - 3)
+
+
+@_rule("cudnn_rnn miopen_rnn lstm_mps")
+def _recurrent_stack(call: Call, bits: Bits) -> np.ndarray | list[np.ndarray]:
+    """As for one layer, with states laid out as (layer, sequence, feature)."""
+    arguments = call.arguments
+    weights = tensors_in([arguments.get(name) for name in ("weight", "weight_buf", "params")])
+    is_packed = bool(arguments.get("batch_sizes"))
+    if is_packed or any(bits.of(weight).any() for weight in weights):
+        return _everywhere(call, bits)
+    time_axis = 1 if arguments["batch_first"] else 0
+    states = map(bits.of, tensors_in([arguments["hx"], arguments.get("cx")]))
+    rows = _union(
+        [
+            merged(bits.of(arguments["input"]), [time_axis, 2]).reshape(-1, 1),
+            *(merged(state, [0, 2])[0] for state in states),
+        ]
+    )
+    # After the outputs and the last states come workspaces, which torch does not hand out.
+    results = [np.expand_dims(rows, time_axis), rows, rows]
+    return results + [_NO_EXAMPLE] * (len(call.outputs) - 3)
+
+
+@_rule("ctc_loss cudnn_ctc_loss miopen_ctc_loss")
+def _ctc(call: Call, bits: Bits) -> list[np.ndarray]:
+    """A sequence's loss depends on its scores, its targets and its two lengths.
+
+    Where all targets are one vector, any length may move any sequence's part of it.
+    """
+    scores, targets, *lengths = map(bits.of, call.inputs)  # scores: (time, sequence, class)
+    labelling = [_per_row(targets), *(length.ravel() for length in lengths)]
+    if targets.ndim == 1:
+        labelling = [merged(part) for part in labelling]
+    # The second result is a workspace, which ctc_loss does not hand out.
+    return [_union([merged(scores, [0, 2]).ravel(), *labelling]), _NO_EXAMPLE]
 
 
 @_rule("thnn_fused_lstm_cell thnn_fused_gru_cell")
@@ -278,6 +332,22 @@ def _select(call: Call, bits: Bits) -> np.ndarray:
     picked = table[(slice(None),) * axis + (_host(index),)]
     steering = _with_trailing_axes(bits.of(index), source.ndim - axis - 1)
     return (picked | steering).reshape(call.outputs[0].shape)
+
+
+@_rule("embedding_bag embedding_bag_forward_only")
+def _bags(call: Call, bits: Bits) -> np.ndarray | list[np.ndarray]:
+    """A bag depends on the indices from its offset to the next, and on their weights."""
+    table, indices, offsets, *weights = call.inputs
+    is_shared = bits.of(table).any() or call.arguments["scale_grad_by_freq"]
+    if is_shared or bits.chosen_by_data(offsets):
+        return _everywhere(call, bits)
+    members = _union(map(bits.of, [indices, *weights]))
+    bag = np.searchsorted(_host(offsets), np.arange(len(members)), side="right") - 1
+    rows = np.zeros(len(call.outputs[0]), np.uint8)
+    # Some kernels count what follows a last offset to the last bag.
+    np.bitwise_or.at(rows, bag.clip(0, len(rows) - 1), members)
+    # The other results serve the backward pass, and F.embedding_bag does not hand them out.
+    return [rows[:, None]] + [_NO_EXAMPLE] * (len(call.outputs) - 1)
 
 
 @_rule("gather")
@@ -363,6 +433,8 @@ def criterion_terms(call: Call, bits: Bits) -> np.ndarray:
     if describe(call.op).name in CRITERIA:
         return entrywise(call, bits)
     scores, labels, *class_weights = map(bits.of, call.inputs)
+    if describe(call.op).name.startswith("multilabel"):  # a row of labels for each row of scores
+        return merged(scores | labels, [-1])[..., 0]
     class_axis = 0 if scores.ndim == 1 else 1
     terms = merged(scores, [class_axis]).reshape(labels.shape) | labels
     return _union([terms, *(merged(weights).reshape(()) for weights in class_weights)])

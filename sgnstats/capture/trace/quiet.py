@@ -28,7 +28,9 @@ def _run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return result
     name = operator.overloadpacket.__name__.rstrip("_")
     if name == "native_dropout":
-        return args[0].clone(), result[1].fill_(True)
+        values, p, is_training = args
+        scale = 1 if is_training is False or p == 1 else 1 / (1 - p)  # as its backward pass has it
+        return values * scale, result[1].fill_(True)
     if not isinstance(result, Tensor) or not result.numel():
         return result
     if name == "bernoulli":

@@ -137,7 +137,8 @@ class Separability:
         try:
             bits = self._propagate(call, read)
             for tensor, its_bits in zip(call.outputs, bits, strict=True):
-                self._view(tensor)[...] = its_bits
+                if tensor.numel():  # a kernel may leave empty a result that it has no use for
+                    self._view(tensor)[...] = its_bits
             return bits[0]
         except NotSeparable as error:
             reason = str(error)
@@ -218,8 +219,8 @@ class Separability:
         if reduction != NONE:
             self._sum(call, terms, "mean" if reduction == MEAN else "sum")
             terms = merged(terms).reshape(())
-        total_weight = merged(terms).reshape(())  # the second result of nll_loss
-        return [terms] + [total_weight] * (len(call.outputs) - 1)
+        # A second result serves the backward pass, as the total weight of nll_loss does.
+        return [terms] + [merged(terms).reshape(())] * (len(call.outputs) - 1)
 
     def _sum(self, call: Call, terms: np.ndarray, reduction: str) -> None:
         is_count = not call.inputs[0].requires_grad and not call.outputs[0].ndim

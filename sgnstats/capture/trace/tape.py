@@ -25,6 +25,8 @@ _FACTORIES = frozenset(
         "new_empty_strided is_same_size"
     ).split()
 )
+# These only choose a kernel, on a GPU.
+_KERNEL_CHOICES = frozenset({"use_cudnn_ctc_loss", "use_miopen_ctc_loss"})
 _HALF = (torch.float16, torch.bfloat16)
 # Methods by which a tensor's values leave torch without passing through an operator.
 _EXPORTS = frozenset(
@@ -61,7 +63,8 @@ def describe(op: Any) -> Operator:
         is_view=(aliases and not schema.is_mutable)
         or torch.Tag.inplace_view in op.tags
         or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"),
-        has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags,
+        # That of ctc_loss is its workspace's, which is not handed out.
+        has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags and name != "_ctc_loss",
         pointwise=torch.Tag.pointwise in op.tags,
     )
 
@@ -187,7 +190,7 @@ class Tape:
         if operator.name in _FACTORIES or not any(storage(t) in self.dependent for t in inputs):
             return result
         if not outputs:
-            self.note_escapes(inputs)
+            self.note_escapes([] if operator.name in _KERNEL_CHOICES else inputs)
             return result
         if operator.name == "index":  # only a mask decides the shape
             self.note_escapes([t for t in inputs[1:] if t.dtype in _MASKS], as_shape=True)
@@ -215,6 +218,8 @@ class Tape:
         size = outputs[0].numel()
         if name in ("mm", "addmm", "bmm", "baddbmm") and args[-2].layout == torch.strided:
             products = size * args[-2].shape[-1]
+        elif name == "linear":
+            products = size * args[1].shape[-1]
         elif name == "convolution":
             products = size * args[1].shape[1:].numel()
         elif "attention" in name:

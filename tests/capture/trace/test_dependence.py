@@ -19,6 +19,7 @@ from torch import nn
 from sgnstats.capture.trace import dependence, separability
 from sgnstats.capture.trace.separability import Separability, bit
 from sgnstats.capture.trace.tape import Tape, describe
+from tests.capture.trace import twins
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:indexing with dtype torch.uint8", "ignore:The reduce argument of torch.scatter"
@@ -27,15 +28,13 @@ pytestmark = pytest.mark.filterwarnings(
 N = 4
 EXAMPLE_AXES = (0, 1, -1)
 N_BATCHES = 4
-CUDA_ONLY = {
-    "cudnn_batch_norm",
-    "scaled_dot_product_flash_attention",
-    "scaled_dot_product_efficient_attention",
-    "scaled_dot_product_cudnn_attention",
-    "thnn_fused_lstm_cell",
-    "thnn_fused_gru_cell",
-}
 aten = torch.ops.aten
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _kernels_of_accelerators():
+    with twins.on_host(twins.KERNELS):
+        yield
 
 
 def follow(run, owners, structure):
@@ -97,6 +96,34 @@ def lstm(sequence, state=None, weight=None, **options):
     return output, hidden, cell
 
 
+def whole(name, *args):
+    """An operator that is one only on Apple's GPUs."""
+    operator = getattr(aten, name).default
+    with twins.on_host({operator: twins.WHOLE[operator]}):
+        return operator(*args)
+
+
+def dropped(values):
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        return torch.native_dropout(values, 0.3, True)
+
+
+def stack(kernel, steps, hidden, cell, *, first=False, weight=None, sizes=()):
+    """The outputs and last states of a GPU's recurrent layer. Without a ``cell`` it is a GRU."""
+    n_gates = N * (3 if cell is None else 4)
+    matrix = FIXED["volume"].view(-1, N)[:n_gates] / 4
+    weights = [matrix if weight is None else weight.reshape(-1, N), matrix, *matrix.T[:2]]
+    weights = [part.contiguous() for part in weights]
+    if kernel == "mps":
+        return aten._lstm_mps(steps, [hidden, cell], weights, True, 1, 0, False, False, first)[:3]
+    layer = hidden, cell, twins.GRU if cell is None else twins.LSTM, N
+    settings = 1, first, 0, False, False, sizes, None
+    if kernel == "miopen":
+        return aten.miopen_rnn(steps, weights, 4, *layer, *settings)[:3]
+    return aten._cudnn_rnn(steps, weights, 4, None, *layer, 0, *settings)[:3]
+
+
 FIXED = draw(100)
 # Links between the N * N nodes of N graphs. Those in row i stay within graph i.
 EDGES = FIXED["index"] + N * torch.arange(N)[:, None]
@@ -107,6 +134,9 @@ NAMES = {
     "in_inference_mode": in_inference_mode,
     "assigned": assigned,
     "lstm": lstm,
+    "whole": whole,
+    "dropped": dropped,
+    "stack": stack,
     "edges": EDGES,
     "recorded_vector": draw(0)["vector"].clone(),
     "order": torch.tensor([2, 0, 3, 1]),
@@ -157,6 +187,7 @@ ENTRYWISE = [
     "in_inference_mode(torch.where, vector <= recorded_vector)",  # true throughout when recorded
     "aten.log_sigmoid_forward(x)",
     "F.threshold(x.clone(), 0.1, 2.0, inplace=True)",
+    "dropped(x)",
     "x.double()",
     "x.T.contiguous()",
     "x.clone().fill_(y[0, 0])",
@@ -225,6 +256,11 @@ PRODUCTS = [
     *forms("torch.mm({factors}, out=torch.empty(4, 4))", factors="x, fixed_x|fixed_x, x"),
     "F.linear(x, fixed_x, vector)",
     "F.linear(cube, fixed_x, scale)",
+    *forms(
+        "whole('linear', {x}, {weights})",
+        x="cube|x|vector|fixed_cube|fixed_x",
+        weights="fixed_x|fixed_x, scale|fixed_x, vector|y|y.T|scale|vector",
+    ),
 ]
 SAMPLE_WISE = [
     *forms(
@@ -242,8 +278,18 @@ SAMPLE_WISE = [
     ),
     *forms(
         "F.{f}({x}, 2)",
-        f="max_pool3d_with_indices|avg_pool3d|adaptive_avg_pool3d",
+        f="max_pool3d_with_indices|avg_pool3d|adaptive_avg_pool3d|adaptive_max_pool3d_with_indices",
         x="volume|image",
+    ),
+    *forms("whole('max_pool2d', {x}, [2, 2])", x="image|cube"),
+    *forms("F.interpolate({x}, size=3, mode='nearest-exact')", x="cube|image|volume"),
+    *forms("F.interpolate(volume, size=3, mode='{mode}')", mode="nearest|trilinear"),
+    *forms(
+        "F.interpolate(image, size=3, mode={mode})",
+        mode="'bicubic'|'bicubic', antialias=True|'bilinear', antialias=True",
+    ),
+    *forms(
+        "F.pad({x}, (1, 0, 2, 0, 0, 1), mode='{mode}')", x="volume|image", mode="reflect|replicate"
     ),
     *forms("F.max_pool1d_with_indices({x}, 3, 1, 1)", x="cube|x"),
     *forms("F.interpolate(cube, size={size}, mode='{mode}')", size="3|7", mode="nearest|linear"),
@@ -256,7 +302,8 @@ SAMPLE_WISE = [
     "torch.native_group_norm(cube.contiguous(), None, None, 1, 4, 16, 2, 1e-5)",
     *forms(
         "{f}({x}, {weight}, None, scale.clone(), scale.clone(), {training}, 0.1, 1e-5)",
-        f="torch.native_batch_norm|aten._native_batch_norm_legit",
+        f="torch.native_batch_norm|aten._native_batch_norm_legit|aten.cudnn_batch_norm|"
+        "aten.miopen_batch_norm",
         x="cube|x",
         weight="scale|vector",
         training=BOTH,
@@ -264,6 +311,12 @@ SAMPLE_WISE = [
     *forms(
         "aten._native_batch_norm_legit_no_training(cube, None, None, {mean}, scale, 0.1, 1e-5)",
         mean="scale|vector",
+    ),
+    *forms(
+        "aten._batch_norm_{f}({x}, {weight}, None, scale.clone(), scale.clone(), 0.1, 1e-5)[:3]",
+        f="with_update|no_update",
+        x="cube|x",
+        weight="scale|vector",
     ),
     "F.instance_norm(cube)",
 ]
@@ -275,6 +328,24 @@ ATTENTION = [
         "attn_mask=x[:, None, None]|attn_mask=x[None, None]",
     ),
     *forms("F.scaled_dot_product_attention({x}, {x}, {x})", x="image|cube|x[None, None]"),
+    *forms(
+        "aten._scaled_dot_product_{kernel}[:2]",
+        kernel="flash_attention(image, image, image)|"
+        "efficient_attention(fixed_image, image, fixed_image, None, True)|"
+        "efficient_attention(fixed_image, fixed_image, fixed_image, image, True)|"
+        "cudnn_attention(image, image, image, x[:, None, None], True)|"
+        "fused_attention_overrideable(image, image, image, x)|"
+        "fused_attention_overrideable(image, image, image)",
+    ),
+    *forms(
+        "aten._scaled_dot_product_attention_math_for_mps({x}, {x}, {x}, {mask})",
+        x="x|cube|image|volume",
+        mask="None|fixed_x|y",
+    ),
+    *forms(
+        "aten._scaled_dot_product_attention_math_for_mps({x}, {x}, {x}, cube)",
+        x="fixed_cube|fixed_image",
+    ),
 ]
 RECURRENT = [
     *forms("lstm(cube, batch_first={first}, bidirectional={both})", first=BOTH, both=BOTH),
@@ -285,6 +356,23 @@ RECURRENT = [
     "lstm(cube, num_layers=2)",
     "lstm(x)",
     "lstm(fixed_cube, weight=cube)",
+    *forms(
+        "stack('{kernel}', {inputs}, first={first})",
+        kernel="cudnn|miopen|mps",
+        inputs="cube, fixed_x[None], fixed_y[None]|fixed_cube, x[None], fixed_y[None]|"
+        "fixed_cube, fixed_x[None], y[None]|fixed_cube, fixed_x[None], fixed_y[None], weight=cube",
+        first=BOTH,
+    ),
+    *forms("stack('cudnn', cube, x[None], None, first={first})", first=BOTH),
+    "stack('cudnn', x, fixed_x[None, :2], None, sizes=[2, 2])",
+    *forms(
+        "aten._thnn_fused_{cell}_cell({gates}, {state}{biases})",
+        cell="lstm",
+        gates="x.repeat(1, 4), fixed_x.repeat(1, 4)|fixed_x.repeat(1, 4), y.T.repeat(1, 4)",
+        state="fixed_x|y",
+        biases="|, vector.repeat(4), scale.repeat(4)",
+    ),
+    *forms("aten._thnn_fused_gru_cell(x.repeat(1, 3), y.repeat(1, 3), {state})", state="y|y.T"),
 ]
 MOVES = [
     *forms("torch.{f}([x, {other}], {dim})", f="cat|stack", other="y.T|fixed_x", dim="0|1|-1"),
@@ -304,6 +392,15 @@ LOOK_UPS = [
         index="repeats|labels|index[0]|order[0]",
     ),
     *forms("F.embedding({index}, {table})", index="index|labels|fixed_index", table="x|fixed_x"),
+    *forms(
+        "F.embedding_bag({bags}, mode='{mode}')",
+        bags="index, fixed_x|index, fixed_x, padding_idx=1|index, x|fixed_index, x|"
+        "index, fixed_x.clone().requires_grad_()|index.flatten(), fixed_x, order.sort()[0] * 4|"
+        "labels, fixed_x, torch.tensor([0, 1, 1, 2, 3, 4]), include_last_offset=True|"
+        "labels, fixed_x, torch.tensor([0, 2])|order, fixed_x, F.pad(labels[:1], (1, 0))",
+        mode="mean|max",
+    ),
+    *forms("F.embedding_bag(fixed_index, fixed_x, mode='sum', per_sample_weights={x})", x="x|x.T"),
     *forms(
         "{x}.gather({dim}, {index})",
         x="x|fixed_x",
@@ -400,6 +497,23 @@ CRITERIA = [
         "F.nll_loss({scores}, ignore_index=1, reduction='none')",
         scores="x, labels|cube, index|image, pixel_labels|image, fixed_pixel_labels",
     ),
+    *forms(
+        "F.multilabel_margin_loss({scores}, reduction='{reduction}')",
+        scores="x, index|fixed_x, index.T|x, fixed_index|x[0], index[0]",
+        reduction="none|sum",
+    ),
+    *forms(
+        "F.ctc_loss({scores}, {targets}, {lengths}, reduction='none', zero_infinity=True)",
+        scores="cube|cube.transpose(0, 1)|fixed_cube",
+        targets="index % 3 + 1|fixed_index % 3 + 1|(fixed_index % 3 + 1).flatten()[:4]",
+        lengths="[4] * 4, [1] * 4|labels % 2 + 3, order.clamp(1, 1)",
+    ),
+    "F.ctc_loss(fixed_cube, fixed_index % 3 + 1, order.clamp(4, 4), labels % 3, reduction='none')",
+    *forms(
+        "aten.{f}_ctc_loss(cube.transpose(0, 1), {targets} % 3 + 1, [4] * 4, [1] * 4, 0, True, False)[0]",
+        f="_cudnn|miopen",
+        targets="order|labels",
+    ),
 ]
 CASES = [
     *ENTRYWISE,
@@ -491,7 +605,7 @@ def cases_by_operator():
 
 def test_every_operator_with_a_rule_has_a_case():
     registered = set(dependence.RULES) | dependence.CRITERIA | dependence.ROW_CRITERIA
-    assert registered - set(cases_by_operator()) == CUDA_ONLY
+    assert registered - set(cases_by_operator()) == {"batch_norm_with_update"}  # always couples
 
 
 def pointwise_operators():
@@ -543,9 +657,6 @@ WRONG = {
 }
 
 
-HOST_RULES = dict.fromkeys(rule for name, rule in dependence.RULES.items() if name not in CUDA_ONLY)
-
-
 def spoiled(rule, spoil):
     def wrong_rule(call, bits):
         right = rule(call, bits)
@@ -555,7 +666,9 @@ def spoiled(rule, spoil):
 
 
 @pytest.mark.parametrize("fault", WRONG)
-@pytest.mark.parametrize("rule", HOST_RULES, ids=lambda rule: rule.__name__)
+@pytest.mark.parametrize(
+    "rule", dict.fromkeys(dependence.RULES.values()), ids=lambda rule: rule.__name__
+)
 def test_a_rule_made_wrong_is_caught(rule, fault, monkeypatch):
     names = [name for name, registered in dependence.RULES.items() if registered is rule]
     cases = [case for name in names for case in cases_by_operator().get(name, [])]
