@@ -108,9 +108,11 @@ def test_a_wrong_dependence_rule(name, monkeypatch):
     def run(m, x):
         return m.b(m.mix(m.a(x)))
 
-    model = zoo.Net(run, a=nn.Linear(5, 5), mix=mixer, b=nn.Linear(5, 3))
+    model = zoo.Net(run, a=nn.Linear(5, 5), mix=mixer, b=nn.Linear(5, zoo.N))
     monkeypatch.setattr(separability, "rule_for", rule_for)
-    noise = check(model, CE, zoo.table(), "draws", n_draws=100)
+    # Each has its own label: two examples that shared one could swap features unnoticed.
+    data = torch.randn(zoo.N, 5), torch.arange(zoo.N)
+    noise = check(model, CE, data, "draws", n_draws=100)
     assert noise.attrs["method"] == "loop"
     assert "differs from the sum of its examples" in noise.attrs["method_reason"]
 
