@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,8 +20,8 @@ from sgnstats.experiment.sweep import sweep_table
 from sgnstats.workloads.settings import parse_settings
 
 TOML = (
-    "model = 'mlp'\ndata = 'mine.npz'\nwidth = 64\ndepth = 2\nn_steps = 300\nn_draws = "
-    "100\nbatch_size = [8, 16]\nseed = [0, 1, 2]\n"
+    "model = 'mlp'\ndata = 'mine.npz'\nwidth = 64\ndepth = 2\nn_steps = 100\nn_draws = "
+    "100\nmeasure_at = [0, 100]\ndevice = 'cpu'\nbatch_size = [8, 16]\nseed = [0, 1, 2]\n"
 )
 
 
@@ -53,12 +55,12 @@ def assert_same(job, folder):
 def test_the_table_is_tidy_and_a_seed_belongs_to_its_run(job, tmp_path):
     _, grid, table = job
     assert (len(table), table["derived_seed"].nunique(), set(table["status"])) == (
-        18,
+        12,
         6,
         {"finished"},
     )
     alone = sgn.sweep({**grid, "batch_size": 16, "seed": 2}, tmp_path, jobs=1)
-    pd.testing.assert_frame_equal(alone, table.tail(3).reset_index(drop=True), check_exact=True)
+    pd.testing.assert_frame_equal(alone, table.tail(2).reset_index(drop=True), check_exact=True)
 
 
 def test_a_killed_driver_resumes_and_two_jobs_equal_one(job, tmp_path):
@@ -104,9 +106,9 @@ def test_a_dask_scheduler_with_two_workers_of_which_one_is_killed(job, tmp_path)
 
 def test_a_failed_run_is_recorded_and_the_others_go_on(job, tmp_path):
     table = sgn.sweep({**job[1], "batch_size": [8, 999], "seed": 0}, tmp_path, jobs=1)
-    assert table["status"].tolist() == ["finished"] * 3 + ["failed"]
+    assert table["status"].tolist() == ["finished"] * 2 + ["failed"]
     assert "larger than the data" in pd.read_csv(tmp_path / "results.csv")["error"].iloc[-1]
-    page = write_report(tmp_path).read_text()
+    page = write_report(tmp_path).read_text("utf-8")
     assert "of 1 runs" in page
     assert "larger than the data" in page
 
@@ -134,7 +136,19 @@ def test_a_stored_sweep_of_format_1_opens_whole():
     np.testing.assert_allclose(norms, stored["median_norm"])
 
 
-SMALL = {"model": "graphon", "data": "mantel", "width": 8, "n_steps": 4, "n_draws": 40}
+SMALL = {"model": "graphon", "width": 8, "n_steps": 0, "n_draws": 40, "device": "cpu"}
+
+
+def test_a_sweep_that_recorded_no_devices_resumes(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "sweep-1", tmp_path / "sweep")
+    stored = set(folder.glob("runs/*.json"))
+    table = sgn.sweep(SMALL, folder, jobs=1)
+    assert table["device_used"].value_counts().to_dict() == {"": 2, "cpu": 1}
+    (path,) = set(folder.glob("runs/*.json")) - stored
+    record = json.loads(path.read_bytes())
+    del record["device_used"], record["device_name"]
+    path.write_bytes(json.dumps(record).encode())
+    assert sgn.sweep(SMALL, folder, jobs=1)["device_used"].tolist() == [""] * 3
 
 
 @pytest.mark.parametrize(
