@@ -20,7 +20,7 @@ from sgnstats.capture.trace import dependence, separability
 from tests.capture import zoo
 from tests.capture.calls import CE, capture
 from tests.capture.per_example.test_graphs import graph, on_edges
-from tests.device import DEVICE
+from tests.device import DEVICE, IS_STAND_IN
 from tests.oracle import check
 
 
@@ -101,7 +101,8 @@ def test_a_wrong_dependence_rule(name, monkeypatch):
         is_mixer = rule.__name__ == name and call.outputs[0].ndim and call.within != "cross_entropy"
         return says_rows_keep_apart if is_mixer else rule
 
-    if not MIXERS[name] and (name, DEVICE.type) not in RECURRENT:
+    has_mixer = MIXERS[name] or (name, DEVICE.type) in RECURRENT
+    if not has_mixer or (name == "_attention" and IS_STAND_IN):
         pytest.skip("this device does not use the operator")
     mixer = MIXERS[name] or RECURRENT[name, DEVICE.type]()
 

@@ -21,12 +21,14 @@ from sgnstats.capture.data import prefetch, workers
 from tests.capture import zoo
 from tests.capture.calls import capture
 from tests.capture.data.augmented import Augmented, Table
+from tests.device import IS_STAND_IN
 
 pytestmark = [
     pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="these workers are forked"),
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
     pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"),
 ]
+pickles_generators = pytest.mark.skipif(IS_STAND_IN, reason="the stand-in replaces their class")
 
 
 @pytest.fixture(autouse=True)
@@ -114,6 +116,7 @@ def test_the_examples_terms_are_the_same(log):
 
 
 @pytest.mark.slow
+@pickles_generators
 @pytest.mark.usefixtures("eager")
 def test_spawned_workers(log):
     dataset = Augmented(log)
@@ -123,6 +126,7 @@ def test_spawned_workers(log):
     assert not dataset.x.is_shared()
 
 
+@pickles_generators
 @pytest.mark.usefixtures("eager")
 def test_workers_that_are_sent_a_copy_as_spawned_ones_are(log, monkeypatch):
     sent = workers._sent
@@ -192,7 +196,7 @@ def test_what_reading_changes_is_put_back_in_the_workers(kind, log):
 @pytest.mark.usefixtures("eager")
 @pytest.mark.parametrize("change", ["draws", "writes"])
 def test_what_only_a_rare_example_does(change, log, monkeypatch):
-    monkeypatch.setattr(workers, "_READING_TO_COMPARING", 1e9)
+    monkeypatch.setattr(workers, "_READING_TO_COMPARING", 1e9 if change == "writes" else 0)
     rare = rare_example()
 
     class Rare(Table):

@@ -20,8 +20,12 @@ from sgnstats.capture.trace.tape import Tape, describe, storage
 from tests.capture.trace import twins
 from tests.capture.zoo import Net
 
+# Autograd aborts unless CUDA is the accelerator, and torch can do without a driver or has one.
+CAN_FAKE_CUDA = torch.accelerator.current_accelerator() == torch.device("cuda") and (
+    hasattr(torch._C, "_ensureCUDADeviceGuardSet") or torch.cuda.is_available()
+)
 pytestmark = [
-    pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch has no CUDA"),
+    pytest.mark.skipif(not CAN_FAKE_CUDA, reason="autograd cannot run on fake CUDA tensors here"),
     pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor"),
     pytest.mark.filterwarnings("ignore:The usage of `scatter"),
 ]
