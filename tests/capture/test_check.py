@@ -20,7 +20,7 @@ from sgnstats.capture.trace import dependence, separability
 from tests.capture import zoo
 from tests.capture.calls import CE, capture
 from tests.capture.per_example.test_graphs import graph, on_edges
-from tests.device import DEVICE
+from tests.device import DEVICE, IS_STAND_IN
 from tests.oracle import check
 
 
@@ -32,6 +32,14 @@ def put(h):
     out = torch.zeros_like(h)
     out[others(h)] = h
     return out
+
+
+def aligned(h):
+    """The CTC loss of a sequence whose time axis is the batch, once for each example."""
+    n = len(h)
+    scores = h.log_softmax(1)[:, None].expand(n, n, -1)
+    targets = torch.ones(n, 1, dtype=torch.int64, device=h.device)
+    return F.ctc_loss(scores, targets, [n] * n, [1] * n, reduction="none")
 
 
 # For each rule, a layer that mixes the examples through that rule's operator alone.
@@ -49,6 +57,10 @@ MIXERS = {
     "_attention": lambda h: F.scaled_dot_product_attention(*[h[None, None]] * 3)[0, 0],
     "_recurrent": None,
     "_fused_cell": None,
+    "_recurrent_stack": None,
+    "_linear": None,
+    "_bags": lambda h: F.embedding_bag(others(h)[:, None], h),
+    "_ctc": lambda h: h * aligned(h)[:, None],
     "_moved": lambda h: h.roll(1, 0),
     "_select": lambda h: h.index_select(0, others(h)),
     "_gather": lambda h: h.gather(0, others(h)[:, None].expand_as(h)),
@@ -89,16 +101,19 @@ def test_a_wrong_dependence_rule(name, monkeypatch):
         is_mixer = rule.__name__ == name and call.outputs[0].ndim and call.within != "cross_entropy"
         return says_rows_keep_apart if is_mixer else rule
 
-    if not MIXERS[name] and (name, DEVICE.type) not in RECURRENT:
+    has_mixer = MIXERS[name] or (name, DEVICE.type) in RECURRENT
+    if not has_mixer or (name == "_attention" and IS_STAND_IN):
         pytest.skip("this device does not use the operator")
     mixer = MIXERS[name] or RECURRENT[name, DEVICE.type]()
 
     def run(m, x):
         return m.b(m.mix(m.a(x)))
 
-    model = zoo.Net(run, a=nn.Linear(5, 5), mix=mixer, b=nn.Linear(5, 3))
+    model = zoo.Net(run, a=nn.Linear(5, 5), mix=mixer, b=nn.Linear(5, zoo.N))
     monkeypatch.setattr(separability, "rule_for", rule_for)
-    noise = check(model, CE, zoo.table(), "draws", n_draws=100)
+    # Each has its own label: two examples that shared one could swap features unnoticed.
+    data = torch.randn(zoo.N, 5), torch.arange(zoo.N)
+    noise = check(model, CE, data, "draws", n_draws=100)
     assert noise.attrs["method"] == "loop"
     assert "differs from the sum of its examples" in noise.attrs["method_reason"]
 
