@@ -24,7 +24,7 @@ def by_sparse_host_kernel(operator, *args, **kwargs):
 def on_host(tensor):
     if tensor.is_sparse:
         parts = on_host(tensor._indices()), on_host(tensor._values())
-        return torch.sparse_coo_tensor(*parts, tensor.shape, check_invariants=False)
+        return _sparse_like(tensor, parts)
     alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
     alias.set_(tensor.untyped_storage().host, *_layout(tensor))
     torch._C._set_conj(alias, tensor.is_conj())
@@ -35,7 +35,7 @@ def on_host(tensor):
 def on_device(host):
     if host.is_sparse:
         parts = on_device(host._indices()), on_device(host._values())
-        return torch.sparse_coo_tensor(*parts, host.shape, check_invariants=False)
+        return _sparse_like(host, parts)
     tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
     follow(tensor, host)
     return tensor
@@ -58,6 +58,11 @@ def follow(tensor, host):
         storage = storage_on_device(memory)
     if not is_same or _layout(tensor) != _layout(host):
         by_host_kernel(aten.set_.source_Storage_storage_offset, tensor, storage, *_layout(host))
+
+
+def _sparse_like(tensor, parts):
+    options = {"check_invariants": False, "is_coalesced": tensor.is_coalesced()}
+    return torch.sparse_coo_tensor(*parts, tensor.shape, **options)
 
 
 def _layout(tensor):

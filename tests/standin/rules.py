@@ -8,6 +8,7 @@ from importlib.resources import files
 import torch
 import yaml
 
+from tests.standin import twins
 from tests.standin.memory import aten, is_on_device
 
 _INDEXING = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
@@ -27,10 +28,12 @@ _mps_contexts = []
 
 @contextmanager
 def as_mps():
-    """No float64, and only the operators that this release of torch has on Apple's GPUs."""
+    """No float64, and the operators that this release of torch has on Apple's GPUs."""
+    whole = {} if _mps_contexts else twins.WHOLE
     _mps_contexts.append(None)
     try:
-        yield
+        with twins.on_host(whole, "PrivateUse1"):
+            yield
     finally:
         _mps_contexts.pop()
 

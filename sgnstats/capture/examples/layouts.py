@@ -17,7 +17,7 @@ from torch import Tensor
 from sgnstats.capture.data.source import same
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.examples.passes import BatchPass, quiet_pass
-from sgnstats.capture.per_example.layers import MATRIX_OPERAND, RULES, Layout, linear_input
+from sgnstats.capture.per_example.layers import LINEAR_INPUT, RULES, Layout, linear_input
 from sgnstats.capture.per_example.nodes import Edge, Node, kind, leaf_of, shape_of, upstream
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.trace import internals
@@ -138,9 +138,10 @@ def _fingerprints(run: BatchPass, edge: Edge, delta: Tensor | None) -> Fingerpri
         if not ways:
             continue
         witnesses = [delta.movedim(axis, 0).reshape(length, -1)]
-        if axis == 0 and kind(edge[0]) in MATRIX_OPERAND:
+        if kind(edge[0]) in LINEAR_INPUT and axis < delta.ndim - 1:
             with suppress(NotApplicable, RuntimeError):  # a frozen weight's input is not kept
-                witnesses.append(linear_input(edge[0]).to_dense())
+                inputs = linear_input(edge[0]).to_dense()
+                witnesses.append(inputs.movedim(axis, 0).reshape(length, -1))
         norms = torch.stack([_row_norms(witness) for witness in witnesses]).cpu().numpy()
         for name, example in ways.items():
             squares = [np.bincount(example.cpu().numpy(), row**2, run.n) for row in norms]

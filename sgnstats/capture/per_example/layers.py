@@ -43,7 +43,7 @@ VARIES = "the model runs differently on different batches"
 # Which operand is W, in mm(X, W) and addmm(b, X, W). X is the one before it.
 MATRIX_OPERAND = {"Mm": 1, "Addmm": 2}
 
-_LINEAR_INPUT = {"Mm": "self", "Addmm": "mat1", "Linear": "input"}
+LINEAR_INPUT = {"Mm": "self", "Addmm": "mat1", "Linear": "input"}
 
 # The operands of linear(), a convolution or a normalisation.
 _INPUT = 0
@@ -184,7 +184,7 @@ def linear_input(node: Node) -> Tensor:
     """X, in mm(X, W), addmm(b, X, W) or linear(X, W, b)."""
     if kind(node) == "Addmm" and (saved(node, "alpha") != 1 or saved(node, "beta") != 1):
         raise NotApplicable("addmm is called with alpha or beta")
-    inputs = saved(node, _LINEAR_INPUT[kind(node)])
+    inputs = saved(node, LINEAR_INPUT[kind(node)])
     if inputs is None:
         raise NotApplicable("the input of a frozen linear layer is not kept")
     return inputs.detach()

@@ -37,7 +37,7 @@ from sgnstats.capture.per_example.nodes import (
     upstream,
 )
 from sgnstats.capture.per_example.rowwise import row_gradient, through_weight
-from sgnstats.tensors.rows import Runs, row_sums, starts_of
+from sgnstats.tensors.rows import Runs, row_sums, starts_of, take
 
 _SORTING_ENTRIES = 8  # what the keys and the sorting of one link cost, in entries of a gradient
 
@@ -101,8 +101,8 @@ def _summed(
     key, order = (example * n_rows + row).sort(stable=True)
     key, counts = key.unique_consecutive(return_counts=True)
     if weights is not None:
-        weights = weights.take(order).to(values.dtype)
-    sums = row_sums(values.reshape(len(values), -1), index.take(order), starts_of(counts), weights)
+        weights = take(weights, order).to(values.dtype)
+    sums = row_sums(values.reshape(len(values), -1), take(index, order), starts_of(counts), weights)
     return Pairs(
         example=key // n_rows, row=key % n_rows, values=sums.view(len(key), *values.shape[1:])
     )
@@ -236,8 +236,8 @@ class _SparseBackward:
             return
         pair_of_link = torch.repeat_interleave(counts, output_size=len(links))
         at_sources = _summed(
-            example=pairs.example.take(pair_of_link),
-            row=aggregation.source.take(links),
+            example=take(pairs.example, pair_of_link),
+            row=take(aggregation.source, links),
             n_rows=shape_of(*aggregation.edge)[0],
             values=pairs.values,
             index=pair_of_link,

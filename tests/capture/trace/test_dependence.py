@@ -19,7 +19,7 @@ from torch import nn
 from sgnstats.capture.trace import dependence, separability
 from sgnstats.capture.trace.separability import Separability, bit
 from sgnstats.capture.trace.tape import Tape, describe
-from tests.capture.trace import twins
+from tests.standin import twins
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:indexing with dtype torch.uint8", "ignore:The reduce argument of torch.scatter"

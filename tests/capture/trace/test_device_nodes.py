@@ -13,9 +13,9 @@ from sgnstats.capture.trace.quiet import without_noise
 from tests.capture import zoo
 from tests.capture.calls import CE, capture
 from tests.capture.per_example.test_graphs import graph, on_edges
-from tests.capture.trace import twins
 from tests.device import IS_DEVICE
 from tests.oracle import check
+from tests.standin import twins
 
 pytestmark = pytest.mark.skipif(IS_DEVICE, reason="the twins are kernels for the host")
 aten = torch.ops.aten

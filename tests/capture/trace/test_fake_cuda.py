@@ -17,8 +17,8 @@ from sgnstats.capture.per_example.nodes import is_leaf, kind, leaf_of, upstream
 from sgnstats.capture.trace import dependence
 from sgnstats.capture.trace.separability import Separability, bit
 from sgnstats.capture.trace.tape import Tape, describe, storage
-from tests.capture.trace import twins
 from tests.capture.zoo import Net
+from tests.standin import twins
 
 # Autograd aborts unless CUDA is the accelerator, and torch can do without a driver or has one.
 CAN_FAKE_CUDA = torch.accelerator.current_accelerator() == torch.device("cuda") and (

@@ -25,6 +25,9 @@ NOT_TORCHS = {
     "_teardown_hooks",
     "_sum_over_pairs",
 }
+# Every supported release has these, and torch's optimizers use them. Their public successors in
+# torch.foreach are too new.
+FOREACH = {"_foreach_copy_", "_foreach_norm"}
 
 
 def private_names(path):
@@ -42,7 +45,7 @@ def test_no_other_file_uses_private_names():
         for path in paths
         if path.name != "internals.py"
         for name in private_names(path)
-        if name.startswith("_") and not name.endswith("__") and name not in NOT_TORCHS
+        if name.startswith("_") and not name.endswith("__") and name not in NOT_TORCHS | FOREACH
     }
     assert len(paths) > 40
     assert used == set()

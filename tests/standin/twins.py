@@ -14,6 +14,7 @@ from tests.standin import cells
 
 aten = torch.ops.aten
 LSTM, GRU = 2, 3  # as cuDNN and MIOpen number them
+_POOL_DEFAULTS = (None, [], 0, 1, False)
 
 
 def _nothing(dtype=torch.uint8):
@@ -32,6 +33,14 @@ def _linear_backward(x, delta, weight, wanted):
 
 def _max_pool(*arguments):
     return aten.max_pool2d_with_indices(*arguments)[0]
+
+
+def _max_pool_backward(delta, x, *settings):
+    _, places = aten.max_pool2d_with_indices(x, *settings)
+    size, stride, padding, dilation, rounds_up = (*settings, *_POOL_DEFAULTS[len(settings) :])
+    return aten.max_pool2d_with_indices_backward(
+        delta, x, size, stride, padding, dilation, rounds_up, places
+    )
 
 
 def _rms_norm(x, shape, weight, eps):
@@ -136,6 +145,7 @@ WHOLE = {
     aten.linear.default: _linear,
     aten.linear_backward.default: _linear_backward,
     aten.max_pool2d.default: _max_pool,
+    aten.max_pool2d_backward.default: _max_pool_backward,
     aten._fused_rms_norm.default: _rms_norm,
     aten._fused_rms_norm_backward.default: _rms_norm_backward,
 }
