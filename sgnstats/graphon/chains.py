@@ -10,18 +10,17 @@ from torch import Tensor
 
 from sgnstats._checks import Rng, as_seed, count, positive
 from sgnstats.dynamics.driver import Save, drive, saved_steps, trajectory
-from sgnstats.graphon.kernels import as_kernel, mirrored, replicated
+from sgnstats.graphon.kernels import Device, as_kernel, float64_device, mirrored, replicated
 from sgnstats.graphon.objectives import Objective
 from sgnstats.graphon.objectives import objective as as_objective
 from sgnstats.graphon.terms import Density
+from sgnstats.tensors.devices import sent
 from sgnstats.tensors.rows import self_product
 
 _LOCAL = {(1, 0): 0, (2, 3): 1, (3, 3): 2}  # (edges, sampled vertices): edge, two-star, triangle
 
 
-def _graphs(
-    start: Any, n_replicas: int | None, device: str | torch.device | None
-) -> tuple[Tensor, tuple[str, ...]]:
+def _graphs(start: Any, n_replicas: int | None, device: Device) -> tuple[Tensor, tuple[str, ...]]:
     matrix = as_kernel(start, "The start", device)
     count("The number of vertices", matrix.shape[-1], 2)
     if bool(((matrix != 0) & (matrix != 1)).any() | matrix.diagonal(0, -2, -1).any()):
@@ -56,7 +55,7 @@ def edge_dropping(
     n_steps: int,
     n_replicas: int | None = None,
     save: Save = None,
-    device: str | torch.device | None = None,
+    device: Device = None,
     rng: Rng = None,
 ) -> xr.Dataset:
     """At each step, drop every edge with probability τ Δ / n, where Δ counts its triangles.
@@ -68,8 +67,10 @@ def edge_dropping(
         raise ValueError(
             f"step_size scales a probability, so it must be at most 1; got {step_size}."
         )
-    (graphs, dims), seed = _graphs(start, n_replicas, device), as_seed(rng)
-    graphs, generator = graphs.float(), torch.Generator(graphs.device).manual_seed(seed)
+    graphs, dims = _graphs(start, n_replicas, device)
+    graphs = graphs.float()
+    seed = as_seed(rng)
+    generator = torch.Generator(graphs.device).manual_seed(seed)
 
     def advance(k: int) -> None:
         for _ in range(k):
@@ -99,12 +100,10 @@ def _flip_locally(
 
 
 def _flip(objective: Objective, graphs: Tensor, pairs: np.ndarray, slack: np.ndarray) -> None:
-    n, replica, energy = (
-        graphs.shape[-1],
-        torch.arange(len(graphs), device=graphs.device),
-        objective.values(graphs),
-    )
-    on_device = (torch.as_tensor(x, device=graphs.device) for x in (pairs, slack))
+    n = graphs.shape[-1]
+    replica = torch.arange(len(graphs), device=graphs.device)
+    energy = objective.values(graphs)
+    on_device = (sent(torch.from_numpy(x), graphs.device) for x in (pairs, slack))
     for pair, allowed in zip(*on_device, strict=True):
         i, j = pair.T
         old = graphs[replica, i, j]
@@ -133,22 +132,26 @@ def metropolis(
     beta: float = 1.0,
     n_replicas: int | None = None,
     save: Save = None,
-    device: str | torch.device | None = None,
+    device: Device = None,
     rng: Rng = None,
 ) -> xr.Dataset:
     """Sample simple graphs with weight exp(-β n² R(G)), by proposing to flip one pair a step.
 
-    With :func:`ergm` as R this is the exponential random graph. A step costs O(n) for edges,
-    two-stars and triangles on the CPU, and one evaluation of R otherwise. One proposal in n is
-    idle, which keeps the chain aperiodic. The rest is as in :func:`edge_dropping`.
+    With :func:`ergm` as R this is the exponential random graph. For edges, two-stars and triangles a
+    step costs O(n), and runs on the host. Otherwise it is one evaluation of R in float64, on the
+    device if that has float64. One proposal in n is idle, which keeps the chain aperiodic. The rest
+    is as in :func:`edge_dropping`.
     """
-    energy = (as_objective(objective) * positive("beta", beta, or_zero=True)).split_entropy()[
-        0
-    ]  # 0 on graphs
-    (graphs, dims), seed = _graphs(start, n_replicas, device), as_seed(rng)
-    n, weights = graphs.shape[-1], _local_weights(energy) if graphs.is_cpu else None
-    graphs = graphs.double() if weights is None else graphs.to(torch.uint8)
-    stack, (proposals, tests) = graphs.view(-1, n, n), np.random.default_rng(seed).spawn(2)
+    tempered = as_objective(objective) * positive("beta", beta, or_zero=True)
+    energy, _ = tempered.split_entropy()  # the entropy is 0 on graphs
+    weights = _local_weights(energy)
+    # A flip changes R by about 1 / n² of its size.
+    graphs, dims = _graphs(start, n_replicas, float64_device(start, device))
+    graphs = graphs.double() if weights is None else graphs.to("cpu", torch.uint8)
+    n = graphs.shape[-1]
+    stack = graphs.view(-1, n, n)
+    seed = as_seed(rng)
+    proposals, tests = np.random.default_rng(seed).spawn(2)
     block = max(1, 2**18 // len(stack))
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Projected gradient descent, SGD and noisy SGD on symmetric matrices, in the n² scaling."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from sgnstats._checks import Rng, as_seed, positive
 from sgnstats.dynamics.driver import Save, drive, saved_steps, trajectory
-from sgnstats.graphon.kernels import as_kernel, mirrored, replicated
+from sgnstats.graphon.kernels import Device, as_kernel, mirrored, replicated
 from sgnstats.graphon.objectives import Objective
 from sgnstats.graphon.objectives import objective as as_objective
+from sgnstats.tensors.devices import has_float64
 
 
 def checked_bounds(
@@ -30,19 +32,72 @@ def checked_bounds(
     return low, high
 
 
+def _implicit(target: Tensor, rate: float) -> Tensor:
+    """The w with w + ``rate`` logit(w) = ``target``, by Newton's method on the logit."""
+    z = torch.zeros_like(target)
+    for _ in range(10 + int(max(-np.log(rate), 0)) if len(z) else 0):
+        w = z.sigmoid()
+        z -= (w + rate * z - target) / (w * (1 - w) + rate)
+    return z.sigmoid()
+
+
 def _entropy_step(moved: Tensor, before: Tensor, rate: float) -> None:
     """Subtract ``rate`` logit(W). Near 0 and 1 that would overshoot, and the step is implicit."""
-    explicit = moved - rate * before.logit()
+    after = moved - rate * before.logit()
     if rate > 0:
-        stiff = (before * (1 - before) < rate) | (explicit <= 0) | (explicit >= 1)
-        target = moved[stiff]
-        z = torch.zeros_like(target)
-        for _ in range(10 + int(max(-np.log(rate), 0)) if len(z) else 0):  # Newton, on the logit
-            w = z.sigmoid()
-            z -= (w + rate * z - target) / (w * (1 - w) + rate)
-        explicit[stiff] = z.sigmoid()
-        explicit = mirrored(explicit)  # vector and scalar sigmoids differ in the last bit
-    moved.copy_(explicit)
+        is_stiff = (before * (1 - before) < rate) | (after <= 0) | (after >= 1)
+        if moved.is_cpu:
+            after[is_stiff] = _implicit(moved[is_stiff], rate)
+        else:  # to pick entries, the host would wait for their number
+            after = torch.where(is_stiff, _implicit(moved, rate), after)
+        after = mirrored(after)  # vector and scalar sigmoids differ in the last bit
+    moved.copy_(after)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Iteration:
+    """One step on a stack (replica, n, n), in place."""
+
+    smooth: Objective  # all terms but the entropy
+    step_size: float
+    entropy_rate: float  # τ times the entropy's weight
+    spread: float  # σ √τ
+    batch_size: int | None
+    bounds: tuple[float, float]
+    generator: torch.Generator
+
+    def step(self, stack: Tensor) -> None:
+        before = stack.clone() if self.entropy_rate else stack
+        self._add_move(stack, stack)
+        self._settle(stack, before)
+
+    def compensated_step(self, stack: Tensor, lost: Tensor) -> None:
+        """Kahan's summation: ``lost`` holds what rounding took from a step, and joins the next.
+
+        Float32 rounds many small steps the same way, and drops those below 3e-8 altogether.
+        """
+        before = stack.clone()
+        self._add_move(lost, before)
+        self._settle(stack.add_(lost), before)
+        if self.entropy_rate:
+            lost.sub_(before.logit(), alpha=self.entropy_rate)
+        lost.sub_(stack - before)
+        # A larger difference comes from clipping or from the implicit step.
+        rounding = torch.finfo(stack.dtype).eps * max(map(abs, self.bounds))
+        lost.copy_(torch.where(lost.abs() <= rounding, lost, 0))
+
+    def _add_move(self, out: Tensor, stack: Tensor) -> None:
+        self.smooth.add_derivatives(out, -self.step_size, stack, self.batch_size, self.generator)
+        if self.spread:  # float32 normals come several times as fast
+            noise = torch.randn(
+                stack.shape, generator=self.generator, dtype=torch.float32, device=stack.device
+            )
+            out.add_(mirrored(noise), alpha=self.spread)
+
+    def _settle(self, moved: Tensor, before: Tensor) -> None:
+        if self.entropy_rate:
+            _entropy_step(moved, before, self.entropy_rate)
+        moved.clamp_(*self.bounds)
 
 
 def sgd(
@@ -56,7 +111,7 @@ def sgd(
     bounds: tuple[float, float] = (0, 1),
     n_replicas: int | None = None,
     save: Save = None,
-    device: str | torch.device | None = None,
+    device: Device = None,
     rng: Rng = None,
 ) -> xr.Dataset:
     """Iterate W ← clip(W - τ DR(W) + σ √τ ξ), with ξ symmetric and standard normal.
@@ -66,7 +121,8 @@ def sgd(
     objective
         An :class:`Objective`, or a torch function of one matrix.
     start
-        A symmetric matrix, or one per replica. Its dtype, float32 or float64, is kept.
+        A symmetric matrix, or one per replica. Its dtype, float32 or float64, is kept. A device
+        without float64 works in float32, and carries each step's rounding error on to the next.
     step_size, noise_scale
         τ and σ.
     batch_size
@@ -90,30 +146,32 @@ def sgd(
     The entropy's derivative is infinite at 0 and 1. Entries for which its explicit step would be
     unstable take its implicit step, which has the same fixed points.
     """
-    objective, tau, seed = as_objective(objective), positive("step_size", step_size), as_seed(rng)
+    objective = as_objective(objective)
+    tau = positive("step_size", step_size)
+    seed = as_seed(rng)
     weights, dims = replicated(as_kernel(start, "The start", device), n_replicas)
-    low, high = checked_bounds(objective, weights, bounds)
-    spread = positive("noise_scale", noise_scale, or_zero=True) * tau**0.5
-    stack, generator = (
-        weights.view(-1, *weights.shape[-2:]),
-        torch.Generator(weights.device).manual_seed(seed),
-    )
     smooth, entropy = objective.split_entropy()
-    steps, values = saved_steps(n_steps, save, weights.nbytes, usual=11), []
+    iteration = _Iteration(
+        smooth=smooth,
+        step_size=tau,
+        entropy_rate=tau * entropy,
+        bounds=checked_bounds(objective, weights, bounds),
+        spread=positive("noise_scale", noise_scale, or_zero=True) * tau**0.5,
+        batch_size=batch_size,
+        generator=torch.Generator(weights.device).manual_seed(seed),
+    )
+    stack = weights.view(-1, *weights.shape[-2:])
+    lost = None if has_float64(stack.device) else torch.zeros_like(stack)
+    steps = saved_steps(n_steps, save, weights.nbytes, usual=11)
+    values = []
 
     @torch.no_grad()
     def advance(k: int) -> None:
         for _ in range(k):
-            before = stack.clone() if entropy else stack
-            smooth.add_derivatives(stack, -tau, stack, batch_size, generator)
-            if spread:  # float32 normals come several times as fast
-                noise = torch.randn(
-                    stack.shape, generator=generator, dtype=torch.float32, device=stack.device
-                )
-                stack.add_(mirrored(noise), alpha=spread)
-            if entropy:
-                _entropy_step(stack, before, tau * entropy)
-            stack.clamp_(low, high)
+            if lost is None:
+                iteration.step(stack)
+            else:
+                iteration.compensated_step(stack, lost)
 
     @torch.no_grad()
     def observe() -> np.ndarray:
@@ -131,7 +189,7 @@ def sgd(
         objective=repr(objective),
         noise_scale=noise_scale,
         batch_size=batch_size or 0,
-        bounds=[low, high],
+        bounds=list(iteration.bounds),
         seed=seed,
         device=str(weights.device),
         torch_version=str(torch.__version__),

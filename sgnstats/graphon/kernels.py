@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from sgnstats._checks import Rng, count
-from sgnstats.tensors.devices import resolve_device
+from sgnstats.tensors.devices import has_float64, resolve_device, sent, widened
 
 MAX_VERTICES = 20_000
+Device = str | torch.device | None  # None for that of the matrix
 
 
 def require_size(n: int, name: str) -> None:
@@ -19,8 +20,11 @@ def require_size(n: int, name: str) -> None:
         raise ValueError(f"{name} has {n:,} vertices, past the limit of {MAX_VERTICES:,}.")
 
 
-def as_kernel(value: Any, name: str = "W", device: str | torch.device | None = None) -> Tensor:
-    """A finite symmetric matrix, or a stack of them. float32 stays; all else becomes float64."""
+def as_kernel(value: Any, name: str = "W", device: Device = None) -> Tensor:
+    """A finite symmetric matrix, or a stack of them.
+
+    float32 stays. All else becomes float64, or float32 on a device that has no float64.
+    """
     if isinstance(value, nx.Graph):
         value = nx.to_numpy_array(value)
     if not isinstance(value, Tensor):
@@ -31,7 +35,7 @@ def as_kernel(value: Any, name: str = "W", device: str | torch.device | None = N
             f"{name} must be a square matrix or a stack of them, got shape {tuple(value.shape)}."
         )
     require_size(value.shape[-1], name)
-    value = value if value.dtype == torch.float32 else value.double()
+    value = value if value.dtype == torch.float32 else widened(value)
     low, high = (float(end) for end in value.detach().aminmax())
     if not np.isfinite([low, high]).all():
         raise ValueError(f"{name} holds NaN or infinity.")
@@ -39,7 +43,19 @@ def as_kernel(value: Any, name: str = "W", device: str | torch.device | None = N
         if float((value - value.mT).detach().abs().max()) > 1e-5 * max(-low, high):
             raise ValueError(f"{name} is not symmetric. Use (W + W.T) / 2.")
         value = (value + value.mT) / 2
-    return value if device is None else value.to(resolve_device(str(device)))
+    return sent(value, _device_of(value, device))
+
+
+def _device_of(value: Any, device: Device) -> torch.device:
+    if device is not None:
+        return resolve_device(str(device))
+    return value.device if isinstance(value, Tensor) else torch.device("cpu")
+
+
+def float64_device(value: Any, device: Device) -> torch.device:
+    """Where to work on ``value`` if differences need float64: on its device, or else on the host."""
+    chosen = _device_of(value, device)
+    return chosen if has_float64(chosen) else torch.device("cpu")
 
 
 def replicated(matrix: Tensor, n_replicas: int | None) -> tuple[Tensor, tuple[str, ...]]:

@@ -53,7 +53,8 @@ def gradient_flow(
             and better is not None
             and np.mean((better - estimate) ** 2, (-2, -1)).max() < tolerance**2
         ):
-            return path.copy(data={"weights": better, "objective": objective(better)})
+            values = objective(as_kernel(better, device=path.attrs["device"])).detach()
+            return path.copy(data={"weights": better, "objective": values.cpu().numpy()})
         coarse, estimate, n_steps = fine, better, 2 * n_steps
     raise ValueError(
         f"The flow has not settled to {tolerance} within {_MOST_STEPS} steps. Raise tolerance or "

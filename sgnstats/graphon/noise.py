@@ -8,10 +8,11 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from sgnstats._checks import Rng, as_seed, count
-from sgnstats.graphon.kernels import as_kernel
+from sgnstats.graphon.kernels import Device, as_kernel, float64_device
 from sgnstats.graphon.objectives import Objective
 from sgnstats.graphon.objectives import objective as as_objective
 from sgnstats.store.schema import noise_dataset
+from sgnstats.tensors.devices import sent
 from sgnstats.tensors.directions import choose_coordinates, unit_vectors
 from sgnstats.tensors.rows import pieces
 
@@ -24,25 +25,26 @@ def capture_noise(
     n_draws: int = 1000,
     n_projections: int = 0,
     coordinates: int | ArrayLike | None = None,
-    device: str | torch.device | None = None,
+    device: Device = None,
     rng: Rng = None,
 ) -> xr.Dataset:
     """The Euclidean gradient from ``batch_size`` vertex tuples, minus the exact one, at one matrix.
 
-    It is computed in float64. The other arguments and the result are those of
-    :func:`sgnstats.capture_noise`, with the n² entries as the parameters.
+    It is computed in float64, and so on the host if the device has none. The other arguments and the
+    result are those of :func:`sgnstats.capture_noise`, with the n² entries as the parameters.
     """
     objective = as_objective(objective)
-    w, seed = as_kernel(weights, "weights", device).detach().double(), as_seed(rng)
+    w = as_kernel(weights, "weights", float64_device(weights, device)).detach().double()
+    seed = as_seed(rng)
     if w.ndim != 2:
         raise ValueError(
             f"weights must be one matrix, as in path['weights'][-1]; got shape {tuple(w.shape)}."
         )
-    size, generator = w.numel(), torch.Generator(w.device).manual_seed(seed)
-    index, axes = (
-        choose_coordinates(coordinates, size, seed),
-        unit_vectors(count("n_projections", n_projections, 0), size, seed, w),
-    )
+    size = w.numel()
+    generator = torch.Generator(w.device).manual_seed(seed)
+    index = choose_coordinates(coordinates, size, seed)
+    columns = sent(torch.from_numpy(index), w.device)
+    axes = unit_vectors(count("n_projections", n_projections, 0), size, seed, w)
     sampled = Objective(pair for pair in objective.terms if pair[1].n_vertices)  # the rest is exact
     mean = sampled.derivatives(w[None])
     gradient = objective.derivatives(w[None]).flatten() / size
@@ -53,7 +55,7 @@ def capture_noise(
         stack = w.expand(part.stop - part.start, -1, -1)
         noise = sampled.derivatives(stack, batch_size, generator).sub_(mean).flatten(1).div_(size)
         norms[part] = noise.norm(dim=1)
-        features[part] = torch.cat([noise @ axes.T, noise[:, index]], dim=1)
+        features[part] = torch.cat([noise @ axes.T, noise[:, columns]], dim=1)
         batch_norms[part] = noise.add_(gradient).norm(dim=1)
     norm = norms.cpu().numpy()
     batch_norm = batch_norms.cpu().numpy()

@@ -128,7 +128,7 @@ class Potts(Term):
         return (
             density.log()
             - len(self.density.edges) * least
-            + self.n_spins * w.new_tensor(w.shape[-1]).log()
+            + self.n_spins * w.new_full((), w.shape[-1]).log()
         )
 
     def derivative(self, w: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ import itertools
 import networkx as nx
 import numpy as np
 import pytest
-import torch
 from scipy import special, stats
 
 import sgnstats as sgn
@@ -37,17 +36,17 @@ def test_steps_equal_the_plain_iteration(rng, bounds, tmp_path):
 
 
 def test_the_noise_is_symmetric_with_variance_sigma_squared_t():
-    with torch.device("meta"):
-        path = graphon.sgd(
-            0 * EDGE,
-            np.zeros((4, 4)),
-            step_size=0.01,
-            n_steps=4,
-            noise_scale=0.5,
-            bounds=(-1, 1),
-            n_replicas=5000,
-            rng=0,
-        )
+    path = graphon.sgd(
+        0 * EDGE,
+        np.zeros((4, 4)),
+        step_size=0.01,
+        n_steps=4,
+        noise_scale=0.5,
+        bounds=(-1, 1),
+        n_replicas=5000,
+        device=DEVICE,
+        rng=0,
+    )
     last = path["weights"].values[-1]
     np.testing.assert_array_equal(last, last.mT)
     np.testing.assert_allclose(last.var(0), 0.01, rtol=0.08)
