@@ -37,33 +37,21 @@ def play(
     rng: np.random.Generator,
 ) -> Iterator[Move]:
     """Grow the solutions ``chosen`` in place, with a random node at rate ``exploration``."""
-    g, sizes, like = (
-        Instance.union(graphs),
-        np.array([part.n for part in graphs]),
-        next(network.parameters()),
-    )
-    starts, owner = sizes.cumsum() - sizes, np.repeat(np.arange(len(sizes)), sizes)
+    g = Instance.union(graphs)
+    sizes = np.array([part.n for part in graphs])
+    starts = sizes.cumsum() - sizes
+    owner = np.repeat(np.arange(len(sizes)), sizes)
+    device = next(network.parameters()).device
+    batch = torch.as_tensor(owner, device=device)
     while (is_open := (gains := problem.gains(g, chosen)) > 1e-12).any():
         x = np.column_stack([is_open, chosen, np.arcsinh(gains)])
-        data = graph_data(g, x, live_links(problem, g, x)).to(like.device)
+        data = graph_data(g, x, live_links(problem, g, x)).to(device)
         with torch.no_grad():
-            q = (
-                network(
-                    data.x,
-                    data.edge_index,
-                    data.edge_weight,
-                    torch.as_tensor(owner, device=like.device),
-                )
-                .cpu()
-                .numpy()
-            )
-        running, explores = (
-            np.logical_or.reduceat(is_open, starts),
-            rng.random(len(sizes)) < exploration,
-        )
-        actions = np.lexsort((np.where(explores[owner], rng.random(g.n), -q), ~is_open, owner))[
-            starts
-        ]
+            q = network(data.x, data.edge_index, data.edge_weight, batch, len(sizes)).cpu().numpy()
+        running = np.logical_or.reduceat(is_open, starts)
+        explores = rng.random(len(sizes)) < exploration
+        ranks = np.where(explores[owner], rng.random(g.n), -q)
+        actions = np.lexsort((ranks, ~is_open, owner))[starts]
         chosen[actions[running]] = True
         rewards = running * (-1.0 if problem.sign > 0 else gains[actions])
         yield Move(

@@ -95,7 +95,10 @@ class ValueIterationNetwork(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         law = self.transitions.softmax(1).view(10, 1, 3, 3)
-        reward = self.reward(self.hidden(maps * maps.new_tensor([1, 10]).view(2, 1, 1)))
+        by_channel = torch.linspace(
+            1, 10, 2, dtype=maps.dtype, device=maps.device
+        )  # the goal is 10
+        reward = self.reward(self.hidden(maps * by_channel.view(2, 1, 1)))
         value = torch.zeros_like(reward)
         for _ in range(self.depth + 1):
             q = nn.functional.conv2d(reward + value, law, self.bonus, padding=1)

@@ -52,10 +52,12 @@ class QNetwork(nn.Module):
             nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1)) for _ in range(2)
         )
 
-    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor, batch: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, edge_index: Tensor, edge_weight: Tensor, batch: Tensor, n_graphs: int
+    ) -> Tensor:
         embeddings = self.embed(x, edge_index, edge_weight / 4)
         # The state's value is a sum over the nodes still open, so it scales with the graph.
-        state = global_add_pool(self.state(embeddings) * x[:, :1], batch)
+        state = global_add_pool(self.state(embeddings) * x[:, :1], batch, n_graphs)
         return (state.index_select(0, batch) + self.action(embeddings))[:, 0]
 
 

@@ -97,13 +97,8 @@ class Solver:
                 for _ in range(min(together, n_tries - done))
             ]
             batch = Batch.from_data_list(tries).to(device)
-            chances = (
-                self.network(batch.x, batch.edge_index, batch.edge_weight)
-                .double()
-                .sigmoid()
-                .cpu()
-                .numpy()
-            )
+            logits = self.network(batch.x, batch.edge_index, batch.edge_weight)
+            chances = logits.cpu().double().sigmoid().numpy()
             candidates.append(
                 problem.best(g, [problem.decode(g, row) for row in chances.T.reshape(-1, g.n)])
             )

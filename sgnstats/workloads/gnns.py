@@ -1,10 +1,28 @@
 """Graph networks: PyG's GCN and GIN, and the variants of Lee, Jeong and Ho (KCC 2022)."""
 
+from typing import Any
+
+import torch
 import torch_geometric.nn as gnn
 from torch import Tensor, nn
 
 from sgnstats.algorithms.networks import LoopyBelief, MeanField
 from sgnstats.workloads.networks import relu_net
+
+
+class GCN(gnn.GCN):
+    """PyG's, whose layers give each node one loop. They drop the loops that a graph has by a mask,
+    for which the host waits on a device. Here those get the weight 0.
+    """
+
+    def init_conv(self, n_inputs: int, n_outputs: int, **options: Any) -> gnn.GCNConv:
+        return gnn.GCNConv(n_inputs, n_outputs, add_self_loops=False, **options)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        loops = torch.arange(len(x), device=x.device).expand(2, -1)
+        is_link = edge_index[0] != edge_index[1]
+        weights = torch.cat([is_link.to(x.dtype), x.new_ones(len(x))])
+        return super().forward(x, torch.cat([edge_index, loops], dim=1), weights)
 
 
 class MeanResidualLayer(nn.Module):
@@ -76,8 +94,12 @@ class SumReadout(nn.Module):
         super().__init__()
         self.body, self.head = body, relu_net([width, width, n_outputs])
 
-    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor) -> Tensor:
-        return self.head(gnn.global_add_pool(self.body(x, edge_index).relu(), batch))
+    def forward(
+        self, x: Tensor, edge_index: Tensor, batch: Tensor, ptr: Tensor | None = None
+    ) -> Tensor:
+        """Without PyG's ``ptr``, the host waits to read the number of graphs from ``batch``."""
+        n_graphs = None if ptr is None else len(ptr) - 1
+        return self.head(gnn.global_add_pool(self.body(x, edge_index).relu(), batch, n_graphs))
 
 
 def graph_net(
@@ -97,5 +119,5 @@ def graph_net(
     elif name.endswith("-lee"):
         body = Encoded(MeanResidualLayer if name == "gcn-lee" else TwoMlpLayer, *sizes, dropout)
     else:
-        body = (gnn.GCN if name == "gcn" else gnn.GIN)(*sizes, dropout=dropout)
+        body = (GCN if name == "gcn" else gnn.GIN)(*sizes, dropout=dropout)
     return SumReadout(body, width, n_outputs) if pooled else body

@@ -88,11 +88,10 @@ def _local_algorithm(settings: Settings, problem: Problem, rng: np.random.Genera
             misses = binary_cross_entropy_with_logits(
                 logits, batch.label.expand_as(logits), reduction="none"
             )
-            return global_mean_pool(misses, batch.batch).amin(1), None
+            return global_mean_pool(misses, batch.batch, batch.num_graphs).amin(1), None
         entropy = nn.functional.softplus(logits) - logits * logits.sigmoid()
-        return global_mean_pool(
-            problem.expected_cost(logits, batch) - temperature[0] * entropy, batch.batch
-        ).mean(1), None
+        costs = problem.expected_cost(logits, batch) - temperature[0] * entropy
+        return global_mean_pool(costs, batch.batch, batch.num_graphs).mean(1), None
 
     def cool(step: int, workload: Workload) -> None:
         temperature[0] = _TEMPERATURE * max(1 - 1.2 * step / max(s.n_steps or 0, 1), 0)
@@ -148,8 +147,9 @@ def _q_learning(settings: Settings, problem: Problem, rng: np.random.Generator) 
     rounds: deque[list[Data]] = deque(maxlen=_KEPT)
 
     def forward(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-        q = model(batch.x, batch.edge_index, batch.edge_weight, batch.batch)
-        return global_add_pool((q * batch.action)[:, None], batch.batch)[:, 0], batch.y
+        q = model(batch.x, batch.edge_index, batch.edge_weight, batch.batch, batch.num_graphs)
+        of_action = global_add_pool((q * batch.action)[:, None], batch.batch, batch.num_graphs)
+        return of_action[:, 0], batch.y
 
     def replay(step: int, workload: Workload) -> None:
         if step % _REFRESH == 0:

@@ -16,6 +16,7 @@ from sgnstats.capture.data.batches import draw_batches
 from sgnstats.capture.data.source import Source
 from sgnstats.capture.data.sources import as_source
 from sgnstats.capture.isolation import draws_from_torch_only
+from sgnstats.capture.isolation.settings import eager_and_exact
 from sgnstats.store.kept import kept_dataset
 from sgnstats.store.schema import stack_steps
 from sgnstats.tensors.devices import resolve_device
@@ -110,7 +111,7 @@ def fit(
         workload.model.to(device)
         if at_start:
             at_start(0, workload)
-        with torch.enable_grad():
+        with eager_and_exact(device):  # cuDNN would otherwise convolve in TF32
             return workload, _train(workload, visit, progress)
 
 
@@ -144,7 +145,7 @@ def _batches(source: Source, s: Settings, step: int) -> Iterator[Tensor]:
     rng = np.random.default_rng([s.seed, 3, step])
     while True:
         block = draw_batches(len(source), s.batch_size or 0, _BLOCK, replace=s.replace, rng=rng)
-        yield from torch.as_tensor(block, device=source.index_device).long()
+        yield from source.index(block)
 
 
 def _scores(workload: Workload, source: Source, positions: Tensor) -> tuple[Tensor, Tensor]:
