@@ -7,13 +7,16 @@ that acts along it, and is not known to do less, is taken to mix the examples.
 
 from math import prod
 
+from sgnstats.capture.monitor import fused
 from sgnstats.capture.monitor.picks import PICKS, picked
 from sgnstats.capture.monitor.places import Fate, Place, Shape, Whereabouts, reshaped
 from sgnstats.capture.per_example.layers import MATRIX_OPERAND
 from sgnstats.capture.per_example.nodes import RESHAPES, Node
 from sgnstats.capture.trace import internals
 
-RECURRENT = frozenset({"MkldnnRnnLayer", "CudnnRnn", "MiopenRnn"})
+# An accelerator runs all layers as one operator. Its last states are (layer, example, entry).
+ALL_LAYERS_AT_ONCE = frozenset({"CudnnRnn", "MiopenRnn", "LstmMps"})
+RECURRENT = ALL_LAYERS_AT_ONCE | {"MkldnnRnnLayer"}
 _BATCHED_PRODUCTS = {"Bmm": 0, "Baddbmm": 1}  # the first operand that is a matrix
 _PAIRWISE = frozenset({"Cdist", "Pdist", "EuclideanDist"})
 _SCATTERS = frozenset(
@@ -37,11 +40,17 @@ def followed(
     if operator in MATRIX_OPERAND and k >= MATRIX_OPERAND[operator] - 1:
         contracted_axis = 0 if k == MATRIX_OPERAND[operator] else 1
         return Fate.MIXED if place.axis == contracted_axis else place
+    if operator == fused.LINEAR and k <= fused.WEIGHT:
+        if place.axis == len(shape) - 1:
+            return Fate.MIXED
+        return place.along(len(result) - 1) if k == fused.WEIGHT else place
     if operator in _BATCHED_PRODUCTS and k >= _BATCHED_PRODUCTS[operator]:
         contracted_axis = 2 if k == _BATCHED_PRODUCTS[operator] else 1
         return Fate.IS_TIME if place.axis == contracted_axis else place
     if k == 0 and is_time(node, operator, place, shape):
         return Fate.IS_TIME
+    if operator in ALL_LAYERS_AT_ONCE and len(shape) == 3 and (k == 0 or place.axis == 1):
+        return place.along(0 if len(results) == 1 and _is_batch_first(node, operator) else 1)
     if operator in PICKS:
         return picked(node, operator, place, shape, results, n)
     if operator in _DROPPING_AXES:
@@ -65,8 +74,11 @@ def is_time(node: Node, operator: str, place: Place, shape: Shape) -> bool:
         return place.axis == 2
     if operator not in RECURRENT or len(shape) != 3:
         return False
-    is_batch_first = operator != "MkldnnRnnLayer" and internals.saved(node, "batch_first")
-    return place.axis == (1 if is_batch_first else 0)
+    return place.axis == (1 if _is_batch_first(node, operator) else 0)
+
+
+def _is_batch_first(recurrent: Node, operator: str) -> bool:
+    return operator in ALL_LAYERS_AT_ONCE and internals.saved(recurrent, "batch_first")
 
 
 def _kept(operator: str, place: Place, shape: Shape, result: Shape) -> Whereabouts:

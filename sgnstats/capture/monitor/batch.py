@@ -1,6 +1,7 @@
 """What the model's arguments say of a training batch: its examples, their tokens and their keys."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,6 +28,10 @@ class Graphs:
     def of_edge(self) -> Tensor:
         return self.of_node[self.edges[0]]
 
+    @cached_property
+    def on_host(self) -> "Graphs":
+        return Graphs(of_node=self.of_node.cpu(), edges=self.edges.cpu())
+
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
@@ -43,7 +48,7 @@ class Batch:
         return main
 
     def keys(self) -> Tensor:
-        """A hash of each example's main input. It does not depend on the padding or on the slot."""
+        """A hash of each example's main input, on the host. Padding and slot do not change it."""
         main = self.main.to_dense().movedim(self.axis, 0)
         rows = main.reshape(len(main), -1)
         if rows.is_floating_point() or rows.is_complex():
@@ -54,12 +59,11 @@ class Batch:
         else:
             mask = mask.movedim(self.axis, 0).reshape(rows.shape)
             positions = mask.cumsum(1) * mask
-        keys = (rows * _scrambled(positions)).sum(1)
+        keys = (rows * _scrambled(positions)).sum(1).cpu()
         if self.graphs is not None:
-            degrees = torch.bincount(self.graphs.edges[1], minlength=len(keys))
-            keys = keys.new_zeros(self.n).index_add_(
-                0, self.graphs.of_node, _scrambled(keys + degrees)
-            )
+            graphs = self.graphs.on_host
+            degrees = torch.bincount(graphs.edges[1], minlength=len(keys))
+            keys = keys.new_zeros(self.n).index_add_(0, graphs.of_node, _scrambled(keys + degrees))
         return keys & _KEY_MASK
 
     def n_tokens(self) -> Tensor | None:

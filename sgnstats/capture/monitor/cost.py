@@ -4,6 +4,8 @@ from collections import deque
 from statistics import median
 from time import perf_counter
 
+import torch
+
 from sgnstats.capture.notices import say
 
 _MUCH = 0.1  # of the training time
@@ -19,8 +21,21 @@ class Cost:
         self._is_measured = False
         self._last = perf_counter()
         self._n_steps = 0
+        self._n_plain_in_a_row = 0
         self._measured: list[float] = []
         self._plain: deque[float] = deque(maxlen=100)
+
+    def wait_for(self, device: torch.device) -> None:
+        """Before a measured step: what a device still has queued is the work of the steps before."""
+        n_queued = min(self._n_plain_in_a_row, len(self._plain))
+        if self._is_done or device.type == "cpu" or not n_queued:
+            return
+        start = perf_counter()
+        torch.zeros((), device=device).item()
+        waited = perf_counter() - start
+        self._last += waited
+        total = waited + sum(self._plain.pop() for _ in range(n_queued))
+        self._plain.extend([total / n_queued] * n_queued)
 
     def note_measurement(self) -> None:
         self._is_measured = True
@@ -31,6 +46,7 @@ class Cost:
         now = perf_counter()
         (self._measured if self._is_measured else self._plain).append(now - self._last)
         self._last = now
+        self._n_plain_in_a_row = 0 if self._is_measured else self._n_plain_in_a_row + 1
         self._is_measured = False
         self._n_steps += 1
         if min(len(self._measured), len(self._plain)) >= _FEWEST_TIMED:

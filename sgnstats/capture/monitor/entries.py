@@ -10,6 +10,7 @@ from itertools import accumulate
 from math import prod
 from operator import mul
 
+from sgnstats.capture.monitor import fused
 from sgnstats.capture.monitor.batch import Batch
 from sgnstats.capture.monitor.places import BY_GRAPH, Fate, Place, Shape, Whereabouts, reshaped
 from sgnstats.capture.per_example.layers import MATRIX_OPERAND, RULES
@@ -18,7 +19,7 @@ from sgnstats.capture.trace import internals
 
 BROADCASTING = ARITHMETIC | {"Expand", "Repeat"}
 _LOOKUPS = frozenset({"Embedding", "EmbeddingBag", "Index", "IndexSelect"})
-_SAVED_INPUT = {"Addmm": "mat1", "Embedding": "indices", "Mm": "self"}
+_SAVED_INPUT = {"Addmm": "mat1", "Embedding": "indices", "Mm": "self", fused.LINEAR: "input"}
 
 
 @dataclass(kw_only=True)
@@ -72,6 +73,10 @@ class Reading:
         if operator in MATRIX_OPERAND:
             has_data = operands[MATRIX_OPERAND[operator] - 1] is None
             return self._in_rows(node, result, unflattened) if has_data else None
+        if operator == fused.LINEAR:
+            if operands[0] is not None or len(result) < 2:
+                return None
+            return self._in_rows(node, result, unflattened if len(result) == 2 else None)
         if operator in _LOOKUPS:
             is_flat = prod(result[:-1]) == self.batch.main.numel()
             return self.maybe_flat(node, result) if is_flat else self.by_shape(result)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from sgnstats.capture.monitor.squares import square
 from sgnstats.capture.preconditioner import Preconditioner
+from sgnstats.tensors.devices import wide_type
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,11 @@ class Grads:
     preconditioner: Preconditioner | None
 
     def are_zeroed(self) -> bool:
-        gradients = (tensor.grad for tensor in self.tensors)
-        return not any(g is not None and bool(_local(g).to_dense().any()) for g in gradients)
+        gradients = [_local(tensor.grad) for tensor in self.tensors if tensor.grad is not None]
+        are_nonzero = (gradient.to_dense().any() for gradient in gradients)
+        if not gradients or gradients[0].is_cpu:
+            return not any(are_nonzero)
+        return not torch.stack(list(are_nonzero)).any()  # the host waits once
 
     @cached_property
     def factors(self) -> Callable[[int], Tensor | None]:
@@ -43,7 +47,8 @@ class Grads:
     def squares(self, *, is_scaled: bool = False) -> np.ndarray:
         """|.grad|² by parameter, of the part that this rank holds."""
         preconditioner = self.preconditioner if is_scaled else None
-        nothing = torch.zeros((), dtype=torch.float64, device=self.tensors[0].device)
+        device = self.tensors[0].device
+        nothing = torch.zeros((), dtype=wide_type(device), device=device)
         squares = []
         for tensor in self.tensors:
             if tensor.grad is None:
@@ -53,7 +58,7 @@ class Grads:
             if preconditioner is not None:
                 factors = _local(preconditioner.factors(tensor)).reshape(-1)
             squares.append(square(_local(tensor.grad), factors))
-        return torch.stack(squares).cpu().numpy()
+        return torch.stack(squares).cpu().double().numpy()
 
     def n_copies(self, n_ranks: int) -> np.ndarray:
         """How many ranks hold the same part of each parameter."""

@@ -27,6 +27,7 @@ from sgnstats.capture.parameters import Parameters
 from sgnstats.capture.per_example.nodes import Node, leaf_of, upstream
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trees import leaves
+from sgnstats.tensors.devices import wide_type
 
 _FEWEST_EXAMPLES = 4
 _BUDGET = 10**9  # bytes for copies of what the forward pass writes to
@@ -76,7 +77,7 @@ class Halves:
         if any(map(internals.gradient_hooks, tensors)):
             raise NotApplicable("a gradient hook would be called once more")
         device = tensors[0].device
-        squares = torch.zeros(2, len(tensors), dtype=torch.float64, device=device)
+        squares = torch.zeros(2, len(tensors), dtype=wide_type(device), device=device)
         first: dict[int, Tensor] = {}
 
         def use_up(i: int, gradient: Tensor) -> Tensor | None:

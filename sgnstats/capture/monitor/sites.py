@@ -5,7 +5,7 @@ share, as a table of positions; flat rows that are later unflattened the other w
 of examples along which attention runs.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -15,7 +15,14 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from sgnstats.capture.errors import NotApplicable
-from sgnstats.capture.monitor.axes import RECURRENT, followed, is_time, saved_axes
+from sgnstats.capture.monitor import fused
+from sgnstats.capture.monitor.axes import (
+    ALL_LAYERS_AT_ONCE,
+    RECURRENT,
+    followed,
+    is_time,
+    saved_axes,
+)
 from sgnstats.capture.monitor.batch import Batch
 from sgnstats.capture.monitor.entries import BROADCASTING, Reading, is_broadcast
 from sgnstats.capture.monitor.places import BY_GRAPH, Fate, Place, Shape, Whereabouts, reshaped
@@ -35,9 +42,12 @@ from sgnstats.capture.trace import internals
 BATCH_NORM = "BatchNorm"
 ACROSS_RANKS = "SyncBatchNorm"
 INTERACTION = "an operation across the batch, as in a contrastive or a pairwise loss"
-_ENTRYWISE = ARITHMETIC | set("Clone Gelu Neg Pow Relu Rsqrt Silu Tanh ToCopy".split())
+_BATCH_NORMS = {*BATCH_NORMS, "MiopenBatchNorm"}
+_ENTRYWISE = ARITHMETIC | set(
+    "Clone Gelu NativeDropout Neg Pow Relu Rsqrt Silu Tanh ToCopy".split()
+)
 _LINEAR = ARITHMETIC | RESHAPES | set("Cat Dot Mean Neg Select Stack Sum ToCopy".split())
-_WEIGHT_OPERAND = {**MATRIX_OPERAND, "Convolution": 1}
+_WEIGHT_OPERAND = {**MATRIX_OPERAND, "Convolution": 1, fused.LINEAR: fused.WEIGHT}
 _Operands = dict[int, tuple[Whereabouts, Shape]]  # those that hold the batch
 
 
@@ -73,47 +83,10 @@ class _WrongAxis(Exception):
     """The examples do not lie along the axis that was taken for them."""
 
 
-def survey(
-    nodes: Sequence[Node],
-    parameters: Parameters,
-    batches: Sequence[Batch],
-    outputs: Collection[Node],
-) -> Survey:
-    """Under the first reading of the batch that no operator contradicts.
-
-    ``nodes`` has operands first. ``outputs`` are those of the model, which surely hold the batch.
-    """
-    for batch in batches:
-        first = None
-        for reading in _readings(batch):
-            found = _walked(reading, nodes, parameters, outputs)
-            if found is not None and INTERACTION not in found.mixing:
-                return found
-            first = first or found
-        if first is not None and batch is batches[0]:
-            return first
-    raise NotApplicable(
-        "the layers do not get a row for each example, along either of the first two axes of the "
-        "model's input. If the examples lie along another axis, pass batch_dim="
-    )
-
-
-def _readings(batch: Batch) -> Iterator[Reading]:
-    """Where sizes coincide, examples seem to interact under a wrong guess. So each is doubted."""
-    likeliest = Reading(batch=batch, leading_axis=batch.axis)
-    yield likeliest
-    if batch.axis == 0:
-        yield Reading(batch=batch, leading_axis=1)
-    if likeliest.flat:
-        yield Reading(batch=batch, leading_axis=batch.axis, turned=likeliest.flat)
-    guessed = {entry for entry in likeliest.entries if not likeliest.is_certain(entry)}
-    if guessed and guessed != likeliest.entries:
-        yield Reading(batch=batch, leading_axis=batch.axis, withdrawn=guessed)
-
-
-def _walked(
+def walked(
     reading: Reading, nodes: Sequence[Node], parameters: Parameters, outputs: Collection[Node]
 ) -> Survey | None:
+    """None if the examples do not lie along the axis that this reading takes for them."""
     while True:
         try:
             return _Walk(reading, parameters, outputs).over(nodes)
@@ -189,7 +162,7 @@ class _Walk:
             self._in_outputs |= held.entries
         if operands:
             self._found.sites.append(Site(node, operands, held.places))
-        if operator in BATCH_NORMS and uses_batch_statistics(node):
+        if operator in _BATCH_NORMS and uses_batch_statistics(node):
             # Torch runs an instance norm as a batch norm on one example with the channels of all.
             if self._shapes[node][0][0] > 1:
                 self._found.mixing.add(BATCH_NORM)
@@ -207,6 +180,8 @@ class _Walk:
         if isinstance(place, Place) and self._n > 1 and is_time(node, operator, place, result):
             raise _WrongAxis
         places = [self._reading.by_shape(shape) or Fate.UNKNOWN for shape in others]
+        if operator in ALL_LAYERS_AT_ONCE and isinstance(place, Place):
+            places = [place.along(1) for _ in others]
         self._reading.entries.add(node)
         return _Held([place, *places], frozenset([node]))
 

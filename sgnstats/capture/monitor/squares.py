@@ -5,9 +5,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from sgnstats.capture.monitor import device_squares
 from sgnstats.capture.per_example import ghost
 from sgnstats.capture.per_example.ghost import Ghost, Gradients
 from sgnstats.capture.per_example.scaled import scaled
+from sgnstats.tensors.devices import wide_type
 from sgnstats.tensors.rows import pieces, self_product, squared_norms
 
 _FEW_ENTRIES = 4096  # for which one operator in float64 is quicker than several in float32
@@ -23,18 +25,26 @@ class ExampleSquares:
     def __call__(
         self, gradients: Gradients, shared: Tensor | None, factors: Tensor | None
     ) -> Tensor:
-        """|factors ∘ (gᵢ + shared)|² for each example, in float64. Both vectors are flat."""
+        """|factors ∘ (gᵢ + shared)|² for each example, in the wide type. Both vectors are flat."""
         if not isinstance(gradients, Ghost):
             return _written_out([(slice(None), gradients.dense().values)], shared, factors)
         like = gradients.terms[0].right
-        if shared is None and factors is not None:
-            return scaled(gradients, factors).group_products(1, like.dtype).flatten()
-        if shared is None and ghost.keeps_factors(gradients, 1, 0):
-            parts = pieces(len(gradients), gradients.n_positions**2, like)
-            if len(parts) == 1:
-                return self._from_factors(gradients)
-            return torch.cat([self._from_factors(gradients.take(part)) for part in parts])
+        if shared is None:
+            from_factors = self._on_host if like.is_cpu else device_squares.from_factors
+            if (squares := from_factors(gradients, factors)) is not None:
+                return squares
         return _written_out(gradients.tiles(like.dtype), shared, factors)
+
+    def _on_host(self, gradients: Ghost, factors: Tensor | None) -> Tensor | None:
+        """None where the gradients should be written out."""
+        like = gradients.terms[0].right
+        if factors is not None:
+            return scaled(gradients, factors).group_products(1, like.dtype).flatten()
+        if not ghost.keeps_factors(gradients, 1, 0):
+            return None
+        parts = pieces(len(gradients), gradients.n_positions**2, like)
+        ghosts = [gradients] if len(parts) == 1 else map(gradients.take, parts)
+        return joined([self._from_factors(part) for part in ghosts])
 
     def _from_factors(self, gradients: Ghost) -> Tensor:
         """|gᵢ|² = Σₛ Σₜ (uₛ · uₜ)(vₛ · vₜ). The general kernel takes tokens, and mends lost digits."""
@@ -44,7 +54,7 @@ class ExampleSquares:
             squares = by_position.sum((1, 2))
             terms = by_position.diagonal(dim1=1, dim2=2).sum(1)
             # numpy is quicker on so few numbers
-            if ghost.is_sound(squares.cpu().numpy(), terms.cpu().numpy()).all():
+            if ghost.is_sound(squares.numpy(), terms.numpy()).all():
                 return squares.double()
         return ghost.group_products(gradients, 1).flatten()
 
@@ -77,10 +87,10 @@ def flat(gradient: Tensor) -> Tensor:
 
 
 def square(gradient: Tensor, factors: Tensor | None = None) -> Tensor:
-    """|factors ∘ gradient|² in float64."""
+    """|factors ∘ gradient|² in the wide type."""
     if gradient.is_sparse and factors is None:
         gradient = gradient.coalesce().values()
     values = flat(gradient) if factors is None else flat(gradient) * factors
     if len(values) <= _FEW_ENTRIES:
-        return torch.linalg.vector_norm(values, dtype=torch.float64).square()
+        return torch.linalg.vector_norm(values, dtype=wide_type(values.device)).square()
     return squared_norms(values[None])[0]

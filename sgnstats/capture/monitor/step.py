@@ -64,7 +64,8 @@ def combined(shares: list[Share], parameters: Parameters, reduction: str | None)
 
     n = len(terms)
     together = batch_squares
-    if _repeats_its_batch(micro_batches):
+    is_repeated = _repeats_its_batch(micro_batches)
+    if is_repeated:
         n_parts = 1
         apart = together
     elif not mixing:
@@ -98,7 +99,7 @@ def combined(shares: list[Share], parameters: Parameters, reduction: str | None)
         "world_size": len(shares) > 1 and len(shares),
         "example_mixing": not mixing.isdisjoint({BATCH_NORM, ACROSS_RANKS}) and "BatchNorm",
         "calls": micro_batches[0].n_calls > 1 and micro_batches[0].n_calls,
-        "noise_scale_reason": n_parts == 1 and _no_noise_scale(micro_batches, mixing, first),
+        "noise_scale_reason": n_parts == 1 and _no_noise_scale(is_repeated, mixing, first),
         "unmeasured": ", ".join(parameters.names[i] for i in refusals),
     }
     attrs = {
@@ -160,8 +161,8 @@ def _unmeasured(refusals: dict[int, str], parameters: Parameters) -> str:
     return f"{listed} ({names[0]}: {next(iter(refusals.values()))})"
 
 
-def _no_noise_scale(micro_batches: list[MicroBatch], mixing: set[str], share: Share) -> str:
-    if _repeats_its_batch(micro_batches):
+def _no_noise_scale(is_repeated: bool, mixing: set[str], share: Share) -> str:
+    if is_repeated:
         return "several backward passes of a step have the same inputs. Add their losses first"
     if not mixing:
         return "a step has one example. Use more, or accumulate gradients"

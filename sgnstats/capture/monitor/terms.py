@@ -1,8 +1,7 @@
 """The examples' terms at one site, from the δ that training's backward pass brings to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import prod
 
 import torch
@@ -11,15 +10,16 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from sgnstats.capture.errors import NotApplicable
+from sgnstats.capture.monitor import fused
 from sgnstats.capture.monitor.batch import Batch
-from sgnstats.capture.monitor.places import BY_GRAPH, Fate, Place, Whereabouts
+from sgnstats.capture.monitor.rows import delta_by_pair, rows_of
 from sgnstats.capture.monitor.sites import Site
 from sgnstats.capture.parameters import Parameters
-from sgnstats.capture.per_example.factors import Term
+from sgnstats.capture.per_example.factors import Product, Term
 from sgnstats.capture.per_example.layers import (
+    MATRIX_OPERAND,
     RULES,
     Collector,
-    Layout,
     Rows,
     arithmetic,
     by_own_backward,
@@ -40,6 +40,11 @@ from sgnstats.capture.per_example.nodes import (
 from sgnstats.capture.trace import internals
 from sgnstats.tensors.rows import pieces
 
+_RULES: dict[str, Callable[[Node, int, Tensor, Rows], Term]] = {
+    **RULES,
+    "Expand": summed_over_copies,
+    fused.LINEAR: fused.linear,
+}
 _USES_UP_ITS_STATE = ("CudnnRnn", "MiopenRnn")
 Deltas = Sequence[Tensor | None]
 
@@ -72,12 +77,12 @@ def of_site(
         if leaf_of(source)[0] is None and _shared_embedding(source) is None:
             _require_harmless_backward(source, reached, parameters)
     rows = [
-        None if delta is None else _rows(place, delta, batch)
+        None if delta is None else rows_of(place, delta, batch)
         for place, delta in zip(site.places, deltas, strict=True)
     ]
     for part in _parts(site, deltas[0], rows[0]) if may_split else rows[:1]:
         collector = Collector(parameters, allows_hooks=True)
-        for k, block in _blocks(site, deltas, [part, *rows[1:]]).items():
+        for k, block in _blocks(site, deltas, [part, *rows[1:]], batch.n).items():
             collector.add(*_past_embedding(node.next_functions[k], block), list(site.operands[k]))
         yield collector
 
@@ -100,22 +105,47 @@ def _past_embedding(edge: Edge, block: Term) -> tuple[Edge, Term]:
     return embedding.next_functions[0], looked_up(embedding, indices, vectors, Rows(len(vectors)))
 
 
-def _blocks(site: Site, deltas: Deltas, rows: list[Rows | None]) -> dict[int, Term]:
+def _blocks(site: Site, deltas: Deltas, rows: list[Rows | None], n: int) -> Mapping[int, Term]:
     """By the layer's rule, or else by the operator's own backward pass on each example in turn."""
     node = site.node
     operator = kind(node)
     if deltas[0] is not None and rows[0] is not None:
-        rule = summed_over_copies if operator == "Expand" else RULES.get(operator)
-        if rule is not None:
-            delta = rows[0].pick(deltas[0])
-            try:
-                return {k: rule(node, k, delta, rows[0]) for k in site.operands}
-            except NotApplicable:
-                if len(delta) != len(deltas[0]):  # a part of the batch
-                    raise
+        try:
+            return _by_rule(site, deltas, rows[0])
+        except NotApplicable:
+            if rows[0].n < n:  # a part of the batch
+                raise
     if isinstance(node, BackwardCFunction) or operator in _USES_UP_ITS_STATE:
         raise NotApplicable(f"it is used by {operator}, which cannot safely be run again")
-    return dict(by_own_backward(node, list(site.operands), deltas, rows))
+    return by_own_backward(node, list(site.operands), deltas, rows)
+
+
+def _by_rule(site: Site, deltas: Deltas, rows: Rows) -> dict[int, Term]:
+    node = site.node
+    operator = kind(node)
+    if operator in fused.CELLS:
+        by_row = fused.cell_biases(node, site.operands, deltas)
+        return {k: rows.total(delta_by_pair(rows, gradient)) for k, gradient in by_row.items()}
+    if operator not in _RULES:
+        raise NotApplicable(f"there is no rule for {operator}")
+    assert deltas[0] is not None
+    delta = delta_by_pair(rows, deltas[0])
+    return {k: _term(node, k, delta, rows) for k in site.operands}
+
+
+def _term(node: Node, k: int, delta: Tensor, rows: Rows) -> Term:
+    """With all that is known of the rows, which a device would otherwise be asked to count."""
+    operator = kind(node)
+    if operator in MATRIX_OPERAND:  # all rows of the input are used
+        term = _RULES[operator](node, k, delta, replace(rows, row=None))
+        return (
+            replace(term, row=rows.row)
+            if isinstance(term, Product) and rows.row is not None
+            else term
+        )
+    term = _RULES[operator](node, k, delta, rows)
+    is_even = rows.example is None or rows.run > 0
+    return replace(term, is_even=is_even) if isinstance(term, Product) else term
 
 
 def _parts(site: Site, delta: Tensor | None, rows: Rows | None) -> list[Rows | None]:
@@ -131,28 +161,6 @@ def _parts(site: Site, delta: Tensor | None, rows: Rows | None) -> list[Rows | N
     width += min(n_outputs * prod(kernel_shape), width + n_outputs * n_positions)
     every = torch.arange(rows.n, device=delta.device)
     return [replace(rows, n=len(every[p]), row=every[p]) for p in pieces(rows.n, width, delta)]
-
-
-def _rows(place: Whereabouts, delta: Tensor, batch: Batch) -> Rows:
-    if isinstance(place, Fate):
-        raise NotApplicable("the rows that it is applied to cannot be told apart by example")
-    length = delta.shape[place.axis]
-    dtype = torch.promote_types(delta.dtype, torch.float32)
-    graphs = batch.graphs
-    if place != BY_GRAPH or graphs is None:
-        return _rows_at(place, length, batch.n, dtype, delta.device)
-    name = "nodes" if length == len(graphs.of_node) else "edges"
-    example = graphs.of_node if name == "nodes" else graphs.of_edge
-    return Layout(axis=0, name=name).rows(batch.n, length, {name: example}, dtype)
-
-
-@lru_cache(8)
-def _rows_at(place: Place, length: int, n: int, dtype: torch.dtype, device: torch.device) -> Rows:
-    is_regular = place.listed is None
-    name = "blocks" if is_regular and length == n * place.run else "interleaved"
-    example = torch.tensor(place.examples(length, n), device=device)
-    rows = Layout(axis=place.axis, name=name).rows(n, length, {name: example}, dtype)
-    return replace(rows, run=length // n if is_regular else 0)
 
 
 def _require_harmless_backward(root: Node, reached: Sequence[int], parameters: Parameters) -> None:

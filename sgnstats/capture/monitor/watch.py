@@ -1,7 +1,7 @@
 """Watch one step of training on one rank: from its first forward pass to the optimizer's update."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -51,6 +51,7 @@ class Subject:
     lessons: Lessons
     has_batch_norm: bool
     reads_tokens: bool
+    on_first_call: Callable[[torch.device], None]  # of the model in a step
 
 
 class Watch:
@@ -65,6 +66,7 @@ class Watch:
         self._calls = Calls(
             subject.model,
             keeps_batch=subject.has_batch_norm,
+            on_first_call=subject.on_first_call,
             on_evaluation=weakref.WeakMethod(self._give_way),
         )
         self._attachments = ExitStack()
@@ -246,7 +248,7 @@ class Watch:
             )
         except Exception as error:
             return _in_words(error)
-        return squares.cpu().numpy()
+        return squares.cpu().double().numpy()
 
     def _micro_batch(self, finished: Pass) -> MicroBatch:
         batch = finished.batch
@@ -254,13 +256,13 @@ class Watch:
         return MicroBatch(
             squares=self._by_parameter(finished.squares, batch.n),
             batch_squares=self._by_parameter(finished.batch_squares, 1)[0],
-            keys=batch.keys().cpu().numpy(),
+            keys=batch.keys().numpy(),
             n_tokens=None if n_tokens is None else int(n_tokens),
             refusals=finished.refusals,
             frozen={i for i, t in enumerate(self.parameters.tensors) if not t.requires_grad},
             n_calls=self._n_calls,
             mixing=finished.mixing,
-            weights=[(is_sum, float(weight)) for is_sum, weight in finished.weights],
+            weights=finished.weights(),
         )
 
     def _by_parameter(self, columns: dict[int, Tensor], n_rows: int) -> np.ndarray:
