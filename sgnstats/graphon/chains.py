@@ -10,11 +10,11 @@ from torch import Tensor
 
 from sgnstats._checks import Rng, as_seed, count, positive
 from sgnstats.dynamics.driver import Save, drive, saved_steps, trajectory
-from sgnstats.graphon.kernels import Device, as_kernel, float64_device, mirrored, replicated
+from sgnstats.graphon.kernels import Device, as_kernel, device_for, mirrored, replicated
 from sgnstats.graphon.objectives import Objective
 from sgnstats.graphon.objectives import objective as as_objective
 from sgnstats.graphon.terms import Density
-from sgnstats.tensors.devices import sent
+from sgnstats.tensors.devices import float64_device, sent
 from sgnstats.tensors.rows import self_product
 
 _LOCAL = {(1, 0): 0, (2, 3): 1, (3, 3): 2}  # (edges, sampled vertices): edge, two-star, triangle
@@ -146,7 +146,7 @@ def metropolis(
     energy, _ = tempered.split_entropy()  # the entropy is 0 on graphs
     weights = _local_weights(energy)
     # A flip changes R by about 1 / n² of its size.
-    graphs, dims = _graphs(start, n_replicas, float64_device(start, device))
+    graphs, dims = _graphs(start, n_replicas, float64_device(device_for(start, device)))
     graphs = graphs.double() if weights is None else graphs.to("cpu", torch.uint8)
     n = graphs.shape[-1]
     stack = graphs.view(-1, n, n)

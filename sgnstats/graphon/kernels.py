@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sgnstats._checks import Rng, count
-from sgnstats.tensors.devices import has_float64, resolve_device, sent, widened
+from sgnstats.tensors.devices import resolve_device, sent, widened
 
 MAX_VERTICES = 20_000
 Device = str | torch.device | None  # None for that of the matrix
@@ -43,19 +43,13 @@ def as_kernel(value: Any, name: str = "W", device: Device = None) -> Tensor:
         if float((value - value.mT).detach().abs().max()) > 1e-5 * max(-low, high):
             raise ValueError(f"{name} is not symmetric. Use (W + W.T) / 2.")
         value = (value + value.mT) / 2
-    return sent(value, _device_of(value, device))
+    return sent(value, device_for(value, device))
 
 
-def _device_of(value: Any, device: Device) -> torch.device:
+def device_for(value: Any, device: Device) -> torch.device:
     if device is not None:
         return resolve_device(str(device))
     return value.device if isinstance(value, Tensor) else torch.device("cpu")
-
-
-def float64_device(value: Any, device: Device) -> torch.device:
-    """Where to work on ``value`` if differences need float64: on its device, or else on the host."""
-    chosen = _device_of(value, device)
-    return chosen if has_float64(chosen) else torch.device("cpu")
 
 
 def replicated(matrix: Tensor, n_replicas: int | None) -> tuple[Tensor, tuple[str, ...]]:

@@ -8,11 +8,11 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from sgnstats._checks import Rng, as_seed, count
-from sgnstats.graphon.kernels import Device, as_kernel, float64_device
+from sgnstats.graphon.kernels import Device, as_kernel, device_for
 from sgnstats.graphon.objectives import Objective
 from sgnstats.graphon.objectives import objective as as_objective
 from sgnstats.store.schema import noise_dataset
-from sgnstats.tensors.devices import sent
+from sgnstats.tensors.devices import float64_device, sent
 from sgnstats.tensors.directions import choose_coordinates, unit_vectors
 from sgnstats.tensors.rows import pieces
 
@@ -34,7 +34,7 @@ def capture_noise(
     result are those of :func:`sgnstats.capture_noise`, with the n² entries as the parameters.
     """
     objective = as_objective(objective)
-    w = as_kernel(weights, "weights", float64_device(weights, device)).detach().double()
+    w = as_kernel(weights, "weights", float64_device(device_for(weights, device))).detach().double()
     seed = as_seed(rng)
     if w.ndim != 2:
         raise ValueError(

@@ -15,7 +15,7 @@ from tests.capture import zoo
 from tests.capture.examples.oracle import hooked_terms
 from tests.capture.monitor.runs import CE, assert_step, by_parameter, own_gradients, watched
 from tests.capture.zoo import Net
-from tests.device import DEVICE, IS_DEVICE
+from tests.device import DEVICE
 from tests.oracle import gradients
 
 
@@ -131,7 +131,7 @@ del MODELS["custom function"]
 @pytest.mark.parametrize("size", [1, 4, 7])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_zoo(name, size):
-    if IS_DEVICE and name in ("gru", "lstm", "lstm, eval", "rnn"):
+    if DEVICE.type == "cuda" and name in ("gru", "lstm", "lstm, eval", "rnn"):
         pytest.skip("cuDNN's recurrent layers are left out")
     make_model, make_data = MODELS[name]
     model = make_model()
@@ -148,7 +148,7 @@ def test_the_zoo(name, size):
 @pytest.mark.parametrize("size", [4, 7])
 @pytest.mark.parametrize("core", ["attention", "gru", "lstm", "linear"])
 def test_inputs_with_time_first(core, size):
-    if IS_DEVICE and core in ("gru", "lstm"):
+    if DEVICE.type == "cuda" and core in ("gru", "lstm"):
         pytest.skip("cuDNN's recurrent layers are left out")
     cores = {
         "attention": nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0),
