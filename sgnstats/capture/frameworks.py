@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ import xarray as xr
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from sgnstats._checks import choice, count
+from sgnstats._checks import choice
 from sgnstats.capture.api import capture_noise
 from sgnstats.capture.data.laws import law_of
 from sgnstats.capture.data.streams import as_stream
@@ -27,6 +26,7 @@ from sgnstats.capture.data.tensors import is_arrays
 from sgnstats.capture.problem import LossFn
 from sgnstats.capture.recorder import NoiseRecorder, checked_schedule
 from sgnstats.capture.run_settings import DEFAULT_OPTIONS, with_defaults
+from sgnstats.capture.runs import chosen_run, in_own_folder
 from sgnstats.capture.trackers import Scalars, as_tracker
 
 _RECORDER_OPTIONS = [
@@ -142,12 +142,7 @@ class Runs:
             self._recorders[-1].step(step)
 
     def to_dataset(self, run: int | None) -> xr.Dataset:
-        if not self._n_runs:
-            raise ValueError("Nothing has been recorded. Give the callback to a Trainer and train.")
-        number = self._n_runs if run is None else count("run", run)
-        if number > self._n_runs:
-            raise ValueError(f"run={run}, but the callback has seen {self._n_runs} runs.")
-        return self._recorders[number - 1].to_dataset()
+        return chosen_run(self._recorders[: self._n_runs], run).to_dataset()
 
     @property
     def _n_runs(self) -> int:
@@ -233,9 +228,7 @@ class _Recorder(NoiseRecorder):
         self.training: Training | None = training
         self.has_seen_a_step = False
         self._request = request
-        keywords = {"log": self._log_in_training, **request.for_recorder}
-        if run > 1 and keywords.get("folder") is not None:
-            keywords["folder"] = Path(keywords["folder"], f"run-{run}")
+        keywords = in_own_folder({"log": self._log_in_training, **request.for_recorder}, run)
         data, options = request.resolved(training)
         super().__init__(training.model, request.loss_fn, data, **options, **keywords)
         self._data = None  # these would keep the trainer alive

@@ -12,8 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 import sgnstats as sgn
+from tests.capture.accelerators import autocast_on_the_stand_in  # noqa: F401 (a fixture)
 from tests.capture.training import CE, OPTIONS, assert_identical, network, table
-from tests.device import DEVICE
+from tests.device import DEVICE, IS_STAND_IN
 
 lightning = pytest.importorskip("lightning.pytorch")
 NoiseCallback = pytest.importorskip("sgnstats.capture.lightning").NoiseCallback
@@ -44,9 +45,26 @@ class Gradients(lightning.Callback):
         self.rows.append(nn.utils.parameters_to_vector(parts).cpu().double())
 
 
+class StandIn(lightning.accelerators.CPUAccelerator):
+    """Lightning does not know the stand-in, which needs no setting up."""
+
+    def setup_device(self, device):
+        pass
+
+    @staticmethod
+    def get_parallel_devices(devices):
+        return [DEVICE]
+
+
+def placement():
+    if not IS_STAND_IN:
+        return {"accelerator": DEVICE.type}
+    return {"accelerator": StandIn(), "strategy": lightning.strategies.SingleDeviceStrategy(DEVICE)}
+
+
 def fit(module, loader, *callbacks, ckpt_path=None, **settings):
     defaults = {
-        "accelerator": DEVICE.type,
+        **placement(),
         "devices": 1,
         "max_epochs": 1,
         "logger": False,

@@ -12,8 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset, SequentialSampler
 
 import sgnstats as sgn
+from tests.capture.accelerators import autocast_on_the_stand_in  # noqa: F401 (a fixture)
 from tests.capture.training import CE, OPTIONS, assert_identical, network, table
-from tests.device import DEVICE
+from tests.device import DEVICE, IS_STAND_IN
 from tests.oracle import gradients
 
 transformers = pytest.importorskip("transformers")
@@ -68,7 +69,10 @@ class Gradients(transformers.TrainerCallback):
 
 
 @pytest.fixture
-def make(tmp_path):
+def make(tmp_path, monkeypatch):
+    if IS_STAND_IN:  # it has no allocator
+        monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+
     def make(model, rows, kind=Trainer, collate=padded, loss=None, **settings):
         defaults = {
             "max_steps": 1,

@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import xarray as xr
 from torch import nn
 
-from sgnstats._checks import choice, count
+from sgnstats._checks import choice
 from sgnstats.capture.monitor.api import NoiseMonitor
+from sgnstats.capture.runs import chosen_run, in_own_folder
 
 _OPTIONS = [
     name
@@ -29,9 +29,9 @@ class Fits:
 
     def begin(self, model: nn.Module, optimizer: Any, step: int, log: Any) -> None:
         self.end()  # the last training may have ended in an error
-        options = {"log": log, "start": step, **self._options}
-        if self._monitors and options.get("folder") is not None:
-            options["folder"] = Path(options["folder"], f"run-{len(self._monitors) + 1}")
+        options = in_own_folder(
+            {"log": log, "start": step, **self._options}, len(self._monitors) + 1
+        )
         self._monitors.append(NoiseMonitor(model, optimizer, **options))
 
     def end(self) -> None:
@@ -39,10 +39,4 @@ class Fits:
             self._monitors[-1].close()
 
     def to_dataset(self, run: int | None) -> xr.Dataset:
-        n_runs = len(self._monitors)
-        if not n_runs:
-            raise ValueError("Nothing has been measured. Give the callback to a Trainer and train.")
-        number = n_runs if run is None else count("run", run)
-        if number > n_runs:
-            raise ValueError(f"run={run}, but the callback has seen {n_runs} runs.")
-        return self._monitors[number - 1].to_dataset()
+        return chosen_run(self._monitors, run).to_dataset()

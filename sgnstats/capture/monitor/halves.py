@@ -125,6 +125,7 @@ class Halves:
         for leaf in leaves(call.arguments):
             if hasattr(leaf, "from_data_list"):  # PyG's Batch
                 parts[id(leaf)] = leaf.from_data_list(leaf.index_select(half))
+                parts[id(leaf)].to(leaf.batch.device)  # PyG does that for its index only on CUDA
             elif isinstance(leaf, torch.nn.Module):
                 parts[id(leaf)] = leaf
         return copy.deepcopy(call.arguments, parts)

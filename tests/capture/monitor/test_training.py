@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sgnstats as sgn
 from tests.capture import zoo
+from tests.capture.accelerators import autocast_on_the_stand_in  # noqa: F401 (a fixture)
 from tests.capture.monitor.runs import (
     CE,
     assert_same_training,
