@@ -269,17 +269,17 @@ def test_only_a_measured_step_waits_and_no_more_often_in_a_deeper_model(name, ru
     for depth in (1, 1, 2):  # the first run fills the caches
         model = make_model(depth).to(DEVICE)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        with sgn.NoiseMonitor(model, optimizer, every=[1]) as monitor:
-            for step in range(2):
+        with sgn.NoiseMonitor(model, optimizer, every=[1], verbose=False) as monitor:
+            for step in range(3):
                 with waits() as places:
                     optimizer.zero_grad(set_to_none=False)
                     loss(model, *batch).backward()
                     optimizer.step()
-                counts[depth, step] = places
+                # To put a model back after its halves, the isolation compares each buffer.
+                counts[depth, step] = sum("snapshots.py" not in place for place in places)
         assert "unmeasured" not in monitor.to_dataset().attrs
-    print(counts)
-    assert counts[1, 0] == counts[2, 0] == []
-    assert len(counts[2, 1]) == len(counts[1, 1]) <= 16
+    assert counts[2, 0] == counts[2, 2] == 0
+    assert counts[2, 1] == counts[1, 1] <= 12
 
 
 class Products(TorchDispatchMode):

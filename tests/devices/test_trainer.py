@@ -14,7 +14,7 @@ from sgnstats.workloads import solvers
 from sgnstats.workloads.examples import from_arrays
 from sgnstats.workloads.settings import parse_settings
 from sgnstats.workloads.trainer import fit, run_workload
-from tests.device import DEVICE
+from tests.device import DEVICE, IS_STAND_IN
 
 SMALL = {"width": 4, "depth": 2}
 RUNS = {
@@ -61,8 +61,13 @@ def arguments(model, device=DEVICE, **more):
 
 
 on_host = {}
+RULES = [
+    "as mps" if IS_STAND_IN else "plain",
+    pytest.param("deterministic", marks=pytest.mark.slow),
+]
 
 
+@pytest.mark.parametrize("rules", RULES, indirect=True)
 @pytest.mark.parametrize("model", RUNS)
 def test_each_model_gives_the_hosts_numbers(model, rules):
     if model not in on_host:
@@ -114,6 +119,7 @@ def test_graphon_sgd_as_a_run(rules):
     np.testing.assert_allclose(noise["trace"], exact["trace"], rtol=0.1)
 
 
+@pytest.mark.slow
 def test_the_command_line_records_its_device(cli, tmp_path):
     options = {
         "device": DEVICE,
@@ -123,9 +129,9 @@ def test_the_command_line_records_its_device(cli, tmp_path):
         "n-steps": 2,
         "n-draws": 20,
     }
-    result = cli("run", *(f"--{name}={value}" for name, value in options.items()), "--out=noise.nc")
+    result = cli("run", *(f"--{name}={value}" for name, value in options.items()), "--out=results")
     assert result.exit_code == 0, result.output
-    noise = sgn.load(tmp_path / "noise.nc")
+    noise = sgn.load(next((tmp_path / "results").rglob("*.nc")))
     assert noise.attrs["device"].startswith(DEVICE.type)
     assert json.loads(noise.attrs["config"])["device"] == str(DEVICE)
 

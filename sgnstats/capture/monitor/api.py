@@ -106,7 +106,6 @@ class NoiseMonitor:
         self._optimizer = unwrap_optimizer(optimizer)
         scaling = self._optimizer if precondition is True else precondition
         preconditioner = Preconditioner.of(scaling) if scaling else None
-        self._cost = Cost(is_quiet=not verbose or ranks.rank() > 0)
         self._subject = Subject(
             model=inner,
             batch_dim=None if batch_dim is None else count("batch_dim", batch_dim, 0),
@@ -114,7 +113,6 @@ class NoiseMonitor:
             lessons=Lessons(is_compiled=any(map(internals.is_compiled, model.modules()))),
             has_batch_norm=any(isinstance(module, _BATCH_NORMS) for module in inner.modules()),
             reads_tokens=tokens.reads_tokens(inner),
-            on_first_call=self._cost.wait_for,
         )
         self._patterns = parameters
         self._group_by = group_by
@@ -134,6 +132,7 @@ class NoiseMonitor:
         latest = Window(None if window is None else count("window", window, 2))
         self._recording = Recording(Journal(folder, resume=resume, log=log), latest, settings)
         self._recording.resume(start)
+        self._cost = Cost(is_quiet=not verbose or ranks.rank() > 0)
         self._process_group = surroundings.process_group(model)
         self._has_met = False
         self._watch: Watch | None = None
@@ -187,6 +186,7 @@ class NoiseMonitor:
         try:
             may_give_way = not is_retry and not ranks.is_initialised()
             self._watch = Watch(self._subject, self._select(), may_give_way=may_give_way)
+            self._cost.wait_for(self._watch.parameters.tensors[0].device)
             listeners.start(self._watch)
         except Exception as error:
             self._stop_watching()

@@ -44,20 +44,13 @@ class Output(NamedTuple):
 class Calls:
     """The hooks on a model's modules. They change no argument and no result.
 
-    ``on_first_call`` is given the model's device.
     ``on_evaluation`` is called when the model runs in eval mode without gradients.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        *,
-        keeps_batch: bool,
-        on_first_call: Callable[[torch.device], None],
-        on_evaluation: "WeakMethod[Any]",
+        self, model: nn.Module, *, keeps_batch: bool, on_evaluation: "WeakMethod[Any]"
     ) -> None:
         self._modules = [module for module in model.modules() if _has_parameters(module)]
-        self._on_first_call = on_first_call
         self._on_evaluation = on_evaluation
         self._call: Call | None = None
         is_sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
@@ -79,9 +72,7 @@ class Calls:
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.depth += 1
-        if not self.has_been_called:
-            self.has_been_called = True
-            self._on_first_call(next(module.parameters()).device)
+        self.has_been_called = True
         if self._shards:
             for shard, parameter in zip(self._shards[module], module.parameters(), strict=False):
                 if parameter is not shard:

@@ -1,7 +1,7 @@
 """Watch one step of training on one rank: from its first forward pass to the optimizer's update."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -51,7 +51,6 @@ class Subject:
     lessons: Lessons
     has_batch_norm: bool
     reads_tokens: bool
-    on_first_call: Callable[[torch.device], None]  # of the model in a step
 
 
 class Watch:
@@ -66,7 +65,6 @@ class Watch:
         self._calls = Calls(
             subject.model,
             keeps_batch=subject.has_batch_norm,
-            on_first_call=subject.on_first_call,
             on_evaluation=weakref.WeakMethod(self._give_way),
         )
         self._attachments = ExitStack()
