@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
+from sgnstats._folders import lend_folders_to_libraries
+from sgnstats._text import spell_standard_streams
 from sgnstats._version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -76,7 +78,9 @@ def run(
     out: Annotated[
         Path | None, _option("Folder for the results. Default: sgnstats-results.")
     ] = None,
-    device: Annotated[str | None, _option("auto (default), cpu or cuda.")] = None,
+    device: Annotated[
+        str | None, _option("auto (default: cuda if present, else cpu), cpu, cuda, cuda:N or mps.")
+    ] = None,
     task: Annotated[
         str | None, _option("classification or regression, where the targets leave it open.")
     ] = None,
@@ -169,9 +173,12 @@ def analyze(
 
             # Named by its content, so that no earlier analysis is replaced.
             digest = hashlib.sha256(analysis.to_json().encode()).hexdigest()[:8]
-            stem, attrs = out / f"{file.stem}-analysis-{digest}", getattr(sample, "attrs", {})
+            attrs = getattr(sample, "attrs", {})
+            # The locale may not have decoded the file's name, and tables cannot hold such text.
+            stem = out / f"{file.stem.encode(errors='ignore').decode()}-analysis-{digest}"
+            title = file.name.encode(errors="surrogateescape").decode(errors="replace")
             files = write_record(
-                analysis, stem, file.name, attrs, seed=seed, venue=venue, with_overview=True
+                analysis, stem, title, attrs, seed=seed, venue=venue, with_overview=True
             )
             for path in (*files, write_report(out, venue)):
                 print("Wrote", path, file=sys.stderr)
@@ -253,7 +260,7 @@ def sweep(
         Path, typer.Argument(help="A TOML file of settings, in which lists make the grid.")
     ],
     jobs: Annotated[
-        int | None, _option("Processes on this machine. Default: one per core.")
+        int | None, _option("Runs at a time. Default: one per GPU, or on the CPU one per core.")
     ] = None,
     scheduler: Annotated[
         str | None, _option("The address of a Dask scheduler, to run there.")
@@ -288,6 +295,8 @@ def report(
 
 
 def main() -> None:
+    spell_standard_streams()
+    lend_folders_to_libraries()
     warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # from importing PyG
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     app(prog_name="sgnstats")
