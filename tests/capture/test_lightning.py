@@ -12,7 +12,11 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 import sgnstats as sgn
-from tests.capture.accelerators import autocast_on_the_stand_in  # noqa: F401 (a fixture)
+from tests.accelerators import (
+    autocast_on_the_stand_in,  # noqa: F401 (a fixture)
+    needs_a_scaler,
+    needs_float64,
+)
 from tests.capture.training import CE, OPTIONS, assert_identical, network, table
 from tests.device import DEVICE, IS_STAND_IN
 
@@ -72,6 +76,10 @@ def fit(module, loader, *callbacks, ckpt_path=None, **settings):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
+    if IS_STAND_IN and settings.get("precision") == "bf16-mixed":  # it would autocast the host
+        defaults["plugins"] = lightning.plugins.MixedPrecision(
+            settings.pop("precision"), DEVICE.type
+        )
     trainer = lightning.Trainer(callbacks=list(callbacks), **defaults | settings)
     trainer.fit(module, loader, ckpt_path=ckpt_path)
     return trainer
@@ -174,7 +182,7 @@ class Projecting(Classifier):
     ("precision", "dtype", "autocast"),
     [
         ("bf16-mixed", "float32", "bfloat16"),
-        ("64-true", "float64", None),
+        pytest.param("64-true", "float64", None, marks=needs_float64),
         ("bf16-true", "bfloat16", None),
     ],
 )
@@ -191,6 +199,7 @@ class Watching(Classifier):
         self.log("size", self.net[0].weight.grad.norm())
 
 
+@needs_a_scaler
 @pytest.mark.parametrize("kind", [Classifier, Watching])
 def test_float16_with_its_scaler(dataset, kind):
     def plugin():

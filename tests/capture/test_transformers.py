@@ -12,7 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset, SequentialSampler
 
 import sgnstats as sgn
-from tests.capture.accelerators import autocast_on_the_stand_in  # noqa: F401 (a fixture)
+from tests.accelerators import (
+    autocast_on_the_stand_in,  # noqa: F401 (a fixture)
+    needs_a_scaler,
+)
 from tests.capture.training import CE, OPTIONS, assert_identical, network, table
 from tests.device import DEVICE, IS_STAND_IN
 from tests.oracle import gradients
@@ -70,7 +73,10 @@ class Gradients(transformers.TrainerCallback):
 
 @pytest.fixture
 def make(tmp_path, monkeypatch):
-    if IS_STAND_IN:  # it has no allocator
+    if IS_STAND_IN:  # which the Trainer does not know, and which has no allocator
+        set_up_and_replaced = property(lambda arguments: arguments._setup_devices and DEVICE)
+        monkeypatch.setattr(transformers.TrainingArguments, "device", set_up_and_replaced)
+        monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
         monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
 
     def make(model, rows, kind=Trainer, collate=padded, loss=None, **settings):
@@ -194,6 +200,7 @@ def test_another_accumulation_than_the_trainers(make):
     assert_as_trained(noise, make, Classifier(), rows)
 
 
+@needs_a_scaler
 @pytest.mark.parametrize("kind", [Trainer, Adversarial])
 def test_float16_with_its_scaler(make, kind):
     class Halved(kind):

@@ -13,8 +13,8 @@ from torch_geometric.data import Batch, Data
 
 import sgnstats as sgn
 from sgnstats.capture.monitor import cost, rows, terms
+from tests.accelerators import aten, autocast_on_the_stand_in, fused_kernels  # noqa: F401
 from tests.capture import zoo
-from tests.capture.accelerators import aten, autocast_on_the_stand_in, fused_kernels  # noqa: F401
 from tests.capture.monitor.runs import CE, assert_step, on_device, own_gradients, watched
 from tests.capture.monitor.test_models import MODELS, in_order, last_token
 from tests.capture.zoo import Net

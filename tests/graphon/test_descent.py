@@ -9,6 +9,7 @@ from scipy import special, stats
 
 import sgnstats as sgn
 from sgnstats import graphon
+from tests.accelerators import needs_float64
 from tests.device import DEVICE
 from tests.graphon.test_objectives import symmetric
 
@@ -18,6 +19,7 @@ EDGE, STAR, TRIANGLE = map(
 MANTEL = TRIANGLE - 0.1 * EDGE
 
 
+@needs_float64
 @pytest.mark.parametrize("bounds", [(0, 1), (-1, 1)])
 def test_steps_equal_the_plain_iteration(rng, bounds, tmp_path):
     start = symmetric(rng, 9, bounds[0])

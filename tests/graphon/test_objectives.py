@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import sgnstats as sgn
 from sgnstats import graphon
 from sgnstats.graphon import contraction
+from tests.accelerators import needs_float64
 from tests.device import DEVICE
 
 PATTERNS = [
@@ -51,17 +52,20 @@ def check(graph, w):
     )
 
 
+@needs_float64
 @pytest.mark.parametrize("graph", PATTERNS)
 def test_densities_and_derivatives_equal_enumeration(rng, graph):
     check(graph, symmetric(rng, 4, -1))
 
 
+@needs_float64
 @settings(max_examples=30)
 @given(st.integers(2, 6), st.integers(1, 10), st.integers(0, 99))
 def test_random_patterns(n_vertices, n_edges, seed):
     check(nx.gnm_random_graph(n_vertices, n_edges, seed), symmetric(np.random.default_rng(seed), 3))
 
 
+@needs_float64
 def test_large_intermediates_are_sliced(rng, monkeypatch):
     monkeypatch.setattr(contraction, "_MAX_ENTRIES", 20)
     check(nx.complete_graph(5), symmetric(rng, 5))
@@ -149,6 +153,7 @@ def own_triangle(W, i, j, k):
     return W[i, j] * W[j, k] * W[k, i]
 
 
+@needs_float64
 def test_a_users_sampled_derivative_averages_to_the_exact_one_over_all_tuples(rng):
     w = torch.tensor(rng.random((1, 6, 6)), device=DEVICE)
     w = (w + w.mT) / 2

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sgnstats as sgn
+from tests.accelerators import needs_float64
 from tests.capture import zoo
 from tests.capture.examples.oracle import hooked_terms
 from tests.capture.monitor.runs import CE, assert_step, by_parameter, own_gradients, watched
@@ -470,6 +471,7 @@ def test_one_graph_is_refused():
     assert monitor.to_dataset().attrs["failed_steps"] == "0"
 
 
+@needs_float64
 @pytest.mark.parametrize("name", ["wide", "conv", "embedding", "attention", "tied"])
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
 def test_precondition(name, kind):

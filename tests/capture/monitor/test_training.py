@@ -12,8 +12,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sgnstats as sgn
+from tests.accelerators import (
+    autocast_on_the_stand_in,  # noqa: F401 (a fixture)
+    needs_a_scaler,
+)
 from tests.capture import zoo
-from tests.capture.accelerators import autocast_on_the_stand_in  # noqa: F401 (a fixture)
 from tests.capture.monitor.runs import (
     CE,
     assert_same_training,
@@ -58,9 +61,13 @@ SET_UPS = {
     "float16, clipped and accumulated": {"half": torch.float16, "clip": 0.01, "accumulate": 2},
     "float16, fused": {"half": torch.float16, "fused": True},
 }
+NAMES = [
+    pytest.param(name, marks=needs_a_scaler) if name.startswith("float16") else name
+    for name in SET_UPS
+]
 
 
-@pytest.mark.parametrize("name", SET_UPS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_numbers_of_each_set_up(name):
     options = SET_UPS[name]
     model = zoo.mlp(nn.LayerNorm(8), nn.Tanh())
@@ -75,7 +82,7 @@ def test_the_numbers_of_each_set_up(name):
     np.testing.assert_allclose(first["clip_factor"], clipped, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", SET_UPS)
+@pytest.mark.parametrize("name", NAMES)
 def test_training_with_batch_norm_and_dropout_is_unchanged(name):
     batches = [(torch.randn(24, 4), zoo.labels(24)) for _ in range(10)]
     noise = assert_same_training(network(), lambda *pair: loop(*pair, batches, **SET_UPS[name]))

@@ -5,21 +5,26 @@ Each operator has torch's own autograd node, over a kernel that is written here.
 
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.library import _scoped_library
 
-from tests.device import DEVICE, IS_STAND_IN
+from tests.device import DEVICE, IS_STAND_IN, NAME
 
 aten = torch.ops.aten
+needs_float64 = pytest.mark.skipif(NAME.endswith("mps"), reason="the device has no float64")
+needs_a_scaler = pytest.mark.skipif(
+    NAME == "standin-mps", reason="torch's GradScaler takes float64 on any device but mps itself"
+)
 
 
-def _linear_in_half(*operands):
+def _in_half(operator, *args, **kwargs):
     dtype = torch.get_autocast_dtype(DEVICE.type)
+    cast = [x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
     with torch.autocast(DEVICE.type, enabled=False):
-        return F.linear(*(None if x is None else x.to(dtype) for x in operands))
+        return operator(*cast, **kwargs)
 
 
 def _loss_in_single(logits, *others):
@@ -32,7 +37,8 @@ def autocast_on_the_stand_in():
     with _scoped_library("_", "IMPL") as others, _scoped_library("aten", "IMPL") as library:
         if IS_STAND_IN:
             others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
-            library.impl("linear", _linear_in_half, "AutocastPrivateUse1")
+            for operator in (aten.linear.default, aten.scaled_dot_product_attention.default):
+                library.impl(operator, partial(_in_half, operator), "AutocastPrivateUse1")
             library.impl("cross_entropy_loss", _loss_in_single, "AutocastPrivateUse1")
         yield
 
