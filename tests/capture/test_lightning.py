@@ -12,8 +12,13 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 import sgnstats as sgn
+from tests.accelerators import (
+    autocast_on_the_stand_in,  # noqa: F401 (a fixture)
+    needs_a_scaler,
+    needs_float64,
+)
 from tests.capture.training import CE, OPTIONS, assert_identical, network, table
-from tests.device import DEVICE
+from tests.device import DEVICE, IS_STAND_IN
 
 lightning = pytest.importorskip("lightning.pytorch")
 NoiseCallback = pytest.importorskip("sgnstats.capture.lightning").NoiseCallback
@@ -44,9 +49,26 @@ class Gradients(lightning.Callback):
         self.rows.append(nn.utils.parameters_to_vector(parts).cpu().double())
 
 
+class StandIn(lightning.accelerators.CPUAccelerator):
+    """Lightning does not know the stand-in, which needs no setting up."""
+
+    def setup_device(self, device):
+        pass
+
+    @staticmethod
+    def get_parallel_devices(devices):
+        return [DEVICE]
+
+
+def placement():
+    if not IS_STAND_IN:
+        return {"accelerator": DEVICE.type}
+    return {"accelerator": StandIn(), "strategy": lightning.strategies.SingleDeviceStrategy(DEVICE)}
+
+
 def fit(module, loader, *callbacks, ckpt_path=None, **settings):
     defaults = {
-        "accelerator": DEVICE.type,
+        **placement(),
         "devices": 1,
         "max_epochs": 1,
         "logger": False,
@@ -54,6 +76,10 @@ def fit(module, loader, *callbacks, ckpt_path=None, **settings):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
+    if IS_STAND_IN and settings.get("precision") == "bf16-mixed":  # it would autocast the host
+        defaults["plugins"] = lightning.plugins.MixedPrecision(
+            settings.pop("precision"), DEVICE.type
+        )
     trainer = lightning.Trainer(callbacks=list(callbacks), **defaults | settings)
     trainer.fit(module, loader, ckpt_path=ckpt_path)
     return trainer
@@ -156,7 +182,7 @@ class Projecting(Classifier):
     ("precision", "dtype", "autocast"),
     [
         ("bf16-mixed", "float32", "bfloat16"),
-        ("64-true", "float64", None),
+        pytest.param("64-true", "float64", None, marks=needs_float64),
         ("bf16-true", "bfloat16", None),
     ],
 )
@@ -173,6 +199,7 @@ class Watching(Classifier):
         self.log("size", self.net[0].weight.grad.norm())
 
 
+@needs_a_scaler
 @pytest.mark.parametrize("kind", [Classifier, Watching])
 def test_float16_with_its_scaler(dataset, kind):
     def plugin():

@@ -186,6 +186,7 @@ class NoiseMonitor:
         try:
             may_give_way = not is_retry and not ranks.is_initialised()
             self._watch = Watch(self._subject, self._select(), may_give_way=may_give_way)
+            self._cost.wait_for(self._watch.parameters.tensors[0].device)
             listeners.start(self._watch)
         except Exception as error:
             self._stop_watching()

@@ -246,7 +246,7 @@ class Watch:
             )
         except Exception as error:
             return _in_words(error)
-        return squares.cpu().numpy()
+        return squares.cpu().double().numpy()
 
     def _micro_batch(self, finished: Pass) -> MicroBatch:
         batch = finished.batch
@@ -254,13 +254,13 @@ class Watch:
         return MicroBatch(
             squares=self._by_parameter(finished.squares, batch.n),
             batch_squares=self._by_parameter(finished.batch_squares, 1)[0],
-            keys=batch.keys().cpu().numpy(),
+            keys=batch.keys().numpy(),
             n_tokens=None if n_tokens is None else int(n_tokens),
             refusals=finished.refusals,
             frozen={i for i, t in enumerate(self.parameters.tensors) if not t.requires_grad},
             n_calls=self._n_calls,
             mixing=finished.mixing,
-            weights=[(is_sum, float(weight)) for is_sum, weight in finished.weights],
+            weights=finished.weights(),
         )
 
     def _by_parameter(self, columns: dict[int, Tensor], n_rows: int) -> np.ndarray:

@@ -11,11 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sgnstats as sgn
+from tests.accelerators import needs_float64
 from tests.capture import zoo
 from tests.capture.examples.oracle import hooked_terms
 from tests.capture.monitor.runs import CE, assert_step, by_parameter, own_gradients, watched
 from tests.capture.zoo import Net
-from tests.device import DEVICE, IS_DEVICE
+from tests.device import DEVICE
 from tests.oracle import gradients
 
 
@@ -131,7 +132,7 @@ del MODELS["custom function"]
 @pytest.mark.parametrize("size", [1, 4, 7])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_zoo(name, size):
-    if IS_DEVICE and name in ("gru", "lstm", "lstm, eval", "rnn"):
+    if DEVICE.type == "cuda" and name in ("gru", "lstm", "lstm, eval", "rnn"):
         pytest.skip("cuDNN's recurrent layers are left out")
     make_model, make_data = MODELS[name]
     model = make_model()
@@ -148,7 +149,7 @@ def test_the_zoo(name, size):
 @pytest.mark.parametrize("size", [4, 7])
 @pytest.mark.parametrize("core", ["attention", "gru", "lstm", "linear"])
 def test_inputs_with_time_first(core, size):
-    if IS_DEVICE and core in ("gru", "lstm"):
+    if DEVICE.type == "cuda" and core in ("gru", "lstm"):
         pytest.skip("cuDNN's recurrent layers are left out")
     cores = {
         "attention": nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0),
@@ -470,6 +471,7 @@ def test_one_graph_is_refused():
     assert monitor.to_dataset().attrs["failed_steps"] == "0"
 
 
+@needs_float64
 @pytest.mark.parametrize("name", ["wide", "conv", "embedding", "attention", "tied"])
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
 def test_precondition(name, kind):
