@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from sgnstats._checks import choice
+from sgnstats._folders import expanded
 from sgnstats.store.arrays import read_arrays
 from sgnstats.workloads.examples import Examples, from_arrays
 from sgnstats.workloads.files import PLANETOID_PARTS, locate, roots, verify_planetoid
@@ -33,7 +34,7 @@ def holds_graphs(name: str) -> bool:
     """Whether the graph networks take this data."""
     key = _key(name)
     if key.endswith(".npz"):
-        return "edge_index" in map(str.lower, read_arrays(Path(name).expanduser()))
+        return "edge_index" in map(str.lower, read_arrays(expanded(name)))
     return key.startswith("tu:") or choice("data", key, NAMES) in ("digits", *_PLANETOID, *_TU)
 
 
@@ -44,7 +45,7 @@ def load_data(name: str, *, as_graph: bool = False, task: str = "auto") -> Examp
     """
     key = _key(name)
     if key.endswith(".npz"):
-        path = Path(name).expanduser()
+        path = expanded(name)
         return from_arrays(path.name, read_arrays(path), task)
     if key.startswith("tu:") or key in _TU:
         title = _TU.get(key, name[3:])

@@ -12,13 +12,13 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 import sgnstats as sgn
-from tests.accelerators import (
-    autocast_on_the_stand_in,  # noqa: F401 (a fixture)
+from tests.capture.training import CE, OPTIONS, assert_identical, network, table
+from tests.device import (
+    DEVICE,
+    IS_STAND_IN,
     needs_a_scaler,
     needs_float64,
 )
-from tests.capture.training import CE, OPTIONS, assert_identical, network, table
-from tests.device import DEVICE, IS_STAND_IN
 
 lightning = pytest.importorskip("lightning.pytorch")
 NoiseCallback = pytest.importorskip("sgnstats.capture.lightning").NoiseCallback

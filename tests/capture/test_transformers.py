@@ -12,12 +12,12 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset, SequentialSampler
 
 import sgnstats as sgn
-from tests.accelerators import (
-    autocast_on_the_stand_in,  # noqa: F401 (a fixture)
+from tests.capture.training import CE, OPTIONS, assert_identical, network, table
+from tests.device import (
+    DEVICE,
+    IS_STAND_IN,
     needs_a_scaler,
 )
-from tests.capture.training import CE, OPTIONS, assert_identical, network, table
-from tests.device import DEVICE, IS_STAND_IN
 from tests.oracle import gradients
 
 transformers = pytest.importorskip("transformers")

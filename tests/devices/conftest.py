@@ -8,6 +8,7 @@ import torch
 
 from tests import standin
 from tests.device import DEVICE, IS_DEVICE, IS_STAND_IN
+from tests.standin import twins
 
 collect_ignore_glob = [] if IS_DEVICE else ["test_*.py"]
 
@@ -48,3 +49,12 @@ def waits():
     if not IS_STAND_IN and DEVICE.type != "cuda":
         pytest.skip("this device does not tell when the host waits for it")
     return standin.synchronisations if IS_STAND_IN else cuda_synchronisations
+
+
+@pytest.fixture
+def fused_kernels():
+    """On the stand-in, ``nn.Linear`` then runs as on mps, and the other operators can be called."""
+    if not IS_STAND_IN:
+        pytest.skip("a real device has its own kernels")
+    with twins.registered(twins.KERNELS | twins.WHOLE, "PrivateUse1"):
+        yield

@@ -13,7 +13,6 @@ from torch_geometric.data import Batch, Data
 
 import sgnstats as sgn
 from sgnstats.capture.monitor import cost, rows, terms
-from tests.accelerators import aten, autocast_on_the_stand_in, fused_kernels  # noqa: F401
 from tests.capture import zoo
 from tests.capture.monitor.runs import CE, assert_step, on_device, own_gradients, watched
 from tests.capture.monitor.test_models import MODELS, in_order, last_token
@@ -21,6 +20,7 @@ from tests.capture.zoo import Net
 from tests.device import DEVICE, IS_STAND_IN
 from tests.oracle import gradients
 from tests.standin import rules as stand_in_rules
+from tests.standin.memory import aten
 
 RECURRENT = ("gru", "lstm", "lstm, eval", "rnn")
 

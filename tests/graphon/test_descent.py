@@ -9,8 +9,7 @@ from scipy import special, stats
 
 import sgnstats as sgn
 from sgnstats import graphon
-from tests.accelerators import needs_float64
-from tests.device import DEVICE
+from tests.device import DEVICE, needs_float64
 from tests.graphon.test_objectives import symmetric
 
 EDGE, STAR, TRIANGLE = map(

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 import sgnstats as sgn
 from sgnstats import graphon
 from sgnstats.graphon import contraction
-from tests.accelerators import needs_float64
-from tests.device import DEVICE
+from tests.device import DEVICE, needs_float64
 
 PATTERNS = [
     nx.complete_graph(2),

@@ -11,7 +11,7 @@ from torch.utils.backend_registration import (
     _setup_privateuseone_for_python_backend,
 )
 
-from tests.standin import cells, rules
+from tests.standin import autocast, cells, rules
 from tests.standin.memory import (
     NAME,
     aten,
@@ -194,7 +194,9 @@ def install():
     torch.Generator = _EitherGenerator("Generator", (), {})
     torch.UntypedStorage.clone = _clone_storage
     torch.serialization.register_package(1, lambda storage: None, _load_storage)
-    library = install.library = torch.library.Library("aten", "IMPL")
+    library, fallbacks = (torch.library.Library(name, "IMPL") for name in ("aten", "_"))
+    install.libraries = library, fallbacks  # whose kernels last as long as they do
+    autocast.register(library, fallbacks)
     with warnings.catch_warnings(action="ignore"):
         for packet, operator in _operators("CPU", "CUDA"):
             kernel = partial(_unseen, by_host_kernel) if packet in _VIEWS else _run

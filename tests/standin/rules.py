@@ -32,7 +32,7 @@ def as_mps():
     whole = {} if _mps_contexts else twins.WHOLE
     _mps_contexts.append(None)
     try:
-        with twins.on_host(whole, "PrivateUse1"):
+        with twins.registered(whole, "PrivateUse1"):
             yield
     finally:
         _mps_contexts.pop()

@@ -1,9 +1,10 @@
-"""Host kernels for operators that only CUDA, ROCm or Apple's GPUs have.
+"""Plain kernels for operators that only CUDA, ROCm or Apple's GPUs have.
 
 Each follows the operator's schema and calls what the host does for the same layer. Autograd makes
 the device's own nodes for them, so the rules for those run on real numbers.
 """
 
+import warnings
 from contextlib import contextmanager
 
 import torch
@@ -82,6 +83,13 @@ def _efficient_attention(*arguments, **options):
     return *results[:2], *results[6:8]
 
 
+def _efficient_attention_backward(delta, query, key, value, mask, output, *_, **__):
+    _, weights, _ = _attended(query, key, value, mask)
+    of_scores = weights * (delta @ value.mT - (delta * output).sum(-1, keepdim=True))
+    scaled = of_scores / query.shape[-1] ** 0.5
+    return scaled @ key, scaled.mT @ query, weights.mT @ delta, of_scores
+
+
 def _mps_attention(query, key, value, mask=None, *_, **__):
     return _attended(query, key, value, mask)[:2]
 
@@ -112,6 +120,27 @@ def _lstm_mps(x, states, weights, _, n_layers, dropout, train, both_ways, first)
     return *results, *(torch.zeros(9) for _ in range(3))
 
 
+def _lstm_mps_backward(of_output, of_hidden, of_cell, _, __, x, ___, states, weights, *settings):
+    leaves = [tensor.detach().cpu().requires_grad_() for tensor in (x, *states, *weights)]
+    with _with_autograd():
+        results = torch.lstm(leaves[0], leaves[1:3], leaves[3:], *settings)
+        deltas = zip(results, (of_output, of_hidden, of_cell), strict=True)
+        total = sum((result * delta.cpu()).sum() for result, delta in deltas if delta is not None)
+        gradients = [gradient.to(x.device) for gradient in torch.autograd.grad(total, leaves)]
+    return gradients[0], gradients[1:3], gradients[3:]
+
+
+@contextmanager
+def _with_autograd():
+    """A kernel runs below it."""
+    nothing = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
+    included = torch._C._dispatch_tls_local_include_set()
+    autocast = nothing.add(torch._C.DispatchKey.AutocastCPU)
+    autocast = autocast.add(torch._C.DispatchKey.AutocastPrivateUse1)
+    with torch._C._ForceDispatchKeyGuard(included, autocast), torch.enable_grad():
+        yield
+
+
 def _ctc(scores, targets, lengths, target_lengths, *_):
     losses = F.ctc_loss(scores, targets.long(), lengths, target_lengths, reduction="none")
     return losses, torch.zeros_like(scores)
@@ -129,12 +158,14 @@ KERNELS = {
     aten.miopen_batch_norm_backward.default: _batch_norm_backward,
     aten._scaled_dot_product_flash_attention.default: _flash_attention,
     aten._scaled_dot_product_efficient_attention.default: _efficient_attention,
+    aten._scaled_dot_product_efficient_attention_backward.default: _efficient_attention_backward,
     aten._scaled_dot_product_cudnn_attention.default: _fused_attention,
     aten._scaled_dot_product_fused_attention_overrideable.default: _fused_attention,
     aten._scaled_dot_product_attention_math_for_mps.default: _mps_attention,
     aten._cudnn_rnn.default: _cudnn_rnn,
     aten.miopen_rnn.default: _miopen_rnn,
     aten._lstm_mps.default: _lstm_mps,
+    aten.lstm_mps_backward.default: _lstm_mps_backward,
     aten._cudnn_ctc_loss.default: _ctc,
     aten.miopen_ctc_loss.default: _ctc,
     aten._use_cudnn_ctc_loss.default: _declines,
@@ -152,8 +183,9 @@ WHOLE = {
 
 
 @contextmanager
-def on_host(kernels, backend="CPU"):
+def registered(kernels, backend="CPU"):
     with _scoped_library("aten", "IMPL") as library:
-        for operator, kernel in kernels.items():
-            library.impl(operator, kernel, backend)
+        with warnings.catch_warnings(action="ignore"):  # of a kernel that is replaced
+            for operator, kernel in kernels.items():
+                library.impl(operator, kernel, backend, allow_override=True)
         yield

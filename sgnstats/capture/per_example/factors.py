@@ -177,7 +177,8 @@ class Product:
     def dense(self) -> Dense:
         """Each gᵢ written out."""
         n_pairs, left_width = self.left.shape
-        equal_counts = self.example is None or bool((self._counts * self.n == n_pairs).all())
+        is_known_even = self.example is None or self.is_even
+        equal_counts = is_known_even or bool((self._counts * self.n == n_pairs).all())
         is_large = n_pairs * left_width * self.right.shape[1] > _PRODUCT_EACH * self.n
         if self.example is not None and is_large:
             return Dense(self._one_product_each())
@@ -199,7 +200,7 @@ class Product:
     def _one_product_each(self) -> Tensor:
         widths = self.left.shape[1], self.right.shape[1]
         matrices = self.left.new_empty(self.n, *(widths[::-1] if self.transposed else widths))
-        counts = self._counts.tolist()
+        counts = [len(self.left) // self.n] * self.n if self.is_even else self._counts.tolist()
         parts = zip(self.left.split(counts), self.row_of_pair().split(counts), strict=True)
         for out, (left, rows) in zip(matrices, parts, strict=True):
             right = self.right.index_select(0, rows)
@@ -327,6 +328,7 @@ class Lookup:
     example: Tensor  # of each pair, ascending
     tokens: Tensor
     vectors: Tensor
+    is_even: bool = False  # all examples are known to have as many pairs
 
     def dense(self) -> Dense:
         tables = self.vectors.new_zeros(self.n * self.n_tokens, self.vectors.shape[1])

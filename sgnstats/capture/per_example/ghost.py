@@ -292,7 +292,8 @@ def _concatenated(terms: list[Outer], axis: int) -> Outer:
 
 def _as_ghost(term: Term) -> Ghost | None:
     if isinstance(term, Lookup):
-        outer = _by_example(term.n, term.example, term.tokens, term.vectors)
+        example = None if term.is_even else term.example
+        outer = _by_example(term.n, example, term.tokens, term.vectors)
         return None if outer is None else Ghost([outer], term.n_tokens)
     if not isinstance(term, Product):
         return None

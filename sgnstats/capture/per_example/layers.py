@@ -328,6 +328,7 @@ def looked_up(embedding: Node, indices: Tensor, delta: Tensor, rows: Rows) -> Lo
         example=rows.example_of_pair(delta.device).repeat_interleave(tokens.shape[1]),
         tokens=tokens.flatten().long(),
         vectors=vectors,
+        is_even=rows.example is None or rows.run > 0,
     )
 
 

@@ -7,7 +7,6 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import sgnstats as sgn
-from tests.accelerators import autocast_on_the_stand_in  # noqa: F401 (a fixture)
 from tests.capture import test_lightning, test_transformers
 from tests.capture.monitor.runs import assert_step, own_gradients
 from tests.capture.test_lightning import Classifier, fit, lightning

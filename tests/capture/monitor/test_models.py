@@ -11,12 +11,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sgnstats as sgn
-from tests.accelerators import needs_float64
 from tests.capture import zoo
 from tests.capture.examples.oracle import hooked_terms
 from tests.capture.monitor.runs import CE, assert_step, by_parameter, own_gradients, watched
 from tests.capture.zoo import Net
-from tests.device import DEVICE
+from tests.device import DEVICE, needs_float64
 from tests.oracle import gradients
 
 

@@ -12,10 +12,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sgnstats as sgn
-from tests.accelerators import (
-    autocast_on_the_stand_in,  # noqa: F401 (a fixture)
-    needs_a_scaler,
-)
 from tests.capture import zoo
 from tests.capture.monitor.runs import (
     CE,
@@ -28,7 +24,10 @@ from tests.capture.monitor.runs import (
 from tests.capture.monitor.test_models import LowRank
 from tests.capture.training import network
 from tests.capture.zoo import Net
-from tests.device import DEVICE
+from tests.device import (
+    DEVICE,
+    needs_a_scaler,
+)
 from tests.oracle import gradients
 
 BACKWARD = torch.autograd.backward

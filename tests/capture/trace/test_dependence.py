@@ -33,7 +33,7 @@ aten = torch.ops.aten
 
 @pytest.fixture(scope="module", autouse=True)
 def _kernels_of_accelerators():
-    with twins.on_host(twins.KERNELS):
+    with twins.registered(twins.KERNELS):
         yield
 
 
@@ -99,7 +99,7 @@ def lstm(sequence, state=None, weight=None, **options):
 def whole(name, *args):
     """An operator that is one only on Apple's GPUs."""
     operator = getattr(aten, name).default
-    with twins.on_host({operator: twins.WHOLE[operator]}):
+    with twins.registered({operator: twins.WHOLE[operator]}):
         return operator(*args)
 
 

@@ -24,7 +24,7 @@ BY_RULES = "from one backward pass"
 
 @pytest.fixture(scope="module", autouse=True)
 def _kernels_of_accelerators():
-    with twins.on_host(twins.KERNELS | twins.WHOLE):
+    with twins.registered(twins.KERNELS | twins.WHOLE):
         yield
 
 

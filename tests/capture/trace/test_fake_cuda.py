@@ -156,7 +156,7 @@ COUPLING = by_rank("BatchNorm#d InstanceNorm#d", lambda layer: layer(4, affine=T
 def _shapes_of_the_fused_gru_cell():
     """Torch has no fake kernel for it."""
     cell = aten._thnn_fused_gru_cell.default
-    with twins.on_host({cell: twins.KERNELS[cell]}, "Meta"):
+    with twins.registered({cell: twins.KERNELS[cell]}, "Meta"):
         yield
 
 
