@@ -157,7 +157,7 @@ class Backward:
             gradient = self._sum_of_arrivals(i)
             self.is_consumed = True
         tensor.grad = None
-        return None if gradient is None else _dense_and_real(gradient)
+        return None if gradient is None else dense_and_real(gradient)
 
     def _was_stepped(self, i: int) -> bool:
         """Whether a hook took a step with the gradient, and did not merely discard it."""
@@ -169,7 +169,7 @@ class Backward:
         return sum(others, first)
 
 
-def _dense_and_real(gradient: Tensor) -> Tensor:
+def dense_and_real(gradient: Tensor) -> Tensor:
     if gradient.layout != torch.strided:
         gradient = gradient.to_dense()
     return torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
@@ -180,4 +180,4 @@ def _zeros(like: Tensor, width: int) -> Tensor:
 
 
 def _is_zero(gradient: Tensor | None) -> bool:
-    return gradient is None or not bool(_dense_and_real(gradient).any())
+    return gradient is None or not bool(dense_and_real(gradient).any())

@@ -20,9 +20,8 @@ from tests.capture.zoo import Net
 from tests.device import DEVICE, IS_STAND_IN
 from tests.oracle import gradients
 from tests.standin import rules as stand_in_rules
+from tests.standin import twins
 from tests.standin.memory import aten
-
-RECURRENT = ("gru", "lstm", "lstm, eval", "rnn")
 
 
 def assert_right(model, batch, forward=None):
@@ -34,8 +33,6 @@ def assert_right(model, batch, forward=None):
 
 
 def of_the_zoo(name, size=4):
-    if DEVICE.type == "cuda" and name in RECURRENT:
-        pytest.skip("cuDNN's recurrent layers are left out")
     make_model, make_data = MODELS[name]
     return make_model(), [part[:size] for part in make_data()]
 
@@ -235,6 +232,25 @@ def test_the_lstm_of_mps_with_as_many_layers_as_examples(is_first):
     first = {} if is_first else {"a": nn.Linear(6, 6)}
     model = Net(run, **first, lstm=nn.LSTM(6, 5, 2), b=nn.Linear(5, 3))
     assert_right(model, [part[:2] for part in zoo.sequences()])
+
+
+@pytest.mark.usefixtures("fused_kernels")
+@pytest.mark.parametrize("size", [2, 4], ids=["as many as layers", "as many as steps"])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_cudnns_recurrent_layers_keep_their_reserve_for_training(kind, size):
+    def run(m, x):
+        x = m.a(x)
+        if x.is_cpu:
+            return m.b(m.rnn(x)[0][:, -1])
+        zeros = x.new_zeros(2, len(x), 5)
+        state = (zeros, zeros, twins.LSTM) if kind is nn.LSTM else (zeros, None, twins.GRU)
+        settings = 5, 0, 2, True, 0.0, True, False, [], None
+        return m.b(
+            aten._cudnn_rnn(x, list(m.rnn.parameters()), 4, None, *state, *settings)[0][:, -1]
+        )
+
+    model = Net(run, a=nn.Linear(6, 6), rnn=kind(6, 5, 2, batch_first=True), b=nn.Linear(5, 3))
+    assert_right(model, [part[:size] for part in zoo.sequences()])
 
 
 def transformer(depth, *, batch_first=True):

@@ -108,7 +108,18 @@ def _recurrent(x, weights, hidden, cell, mode, n_layers, batch_first, both_ways,
 def _cudnn_rnn(x, weights, _, flat, hidden, cell, mode, size, __, n_layers, first, *others):
     _, _, both_ways, sizes, _ = others
     results = _recurrent(x, weights, hidden, cell, mode, n_layers, first, both_ways, sizes)
-    return *results, torch.zeros(9, dtype=torch.uint8), torch.zeros(9)
+    return *results, x.new_zeros(9, dtype=torch.uint8), x.new_zeros(9)
+
+
+def _cudnn_rnn_backward(x, weights, _, __, hidden, cell, ___, *others):
+    """Like cuDNN's, it uses up the reserve."""
+    *deltas, mode, _, _, n_layers, first, _, _, both_ways, _, _, reserve, _ = others
+    assert not reserve.any(), "the reserve is used up"
+    reserve.fill_(1)
+    states = [hidden, cell] if mode == LSTM else [hidden]
+    settings = True, n_layers, 0.0, False, both_ways, first
+    of_x, of_states, of_weights = _recurrent_backward(deltas, x, states, weights, settings)
+    return of_x, *of_states, *[None] * (2 - len(states)), of_weights
 
 
 def _miopen_rnn(x, weights, stride, hidden, cell, mode, size, *others):
@@ -121,13 +132,19 @@ def _lstm_mps(x, states, weights, _, n_layers, dropout, train, both_ways, first)
 
 
 def _lstm_mps_backward(of_output, of_hidden, of_cell, _, __, x, ___, states, weights, *settings):
+    return _recurrent_backward((of_output, of_hidden, of_cell), x, states, weights, settings)
+
+
+def _recurrent_backward(deltas, x, states, weights, settings):
+    """Two states are an LSTM's, and one a GRU's."""
     leaves = [tensor.detach().cpu().requires_grad_() for tensor in (x, *states, *weights)]
+    end = 1 + len(states)
+    layer, state = (torch.lstm, leaves[1:end]) if len(states) == 2 else (torch.gru, leaves[1])
     with _with_autograd():
-        results = torch.lstm(leaves[0], leaves[1:3], leaves[3:], *settings)
-        deltas = zip(results, (of_output, of_hidden, of_cell), strict=True)
-        total = sum((result * delta.cpu()).sum() for result, delta in deltas if delta is not None)
+        pairs = zip(layer(leaves[0], state, leaves[end:], *settings), deltas, strict=False)
+        total = sum((result * delta.cpu()).sum() for result, delta in pairs if delta is not None)
         gradients = [gradient.to(x.device) for gradient in torch.autograd.grad(total, leaves)]
-    return gradients[0], gradients[1:3], gradients[3:]
+    return gradients[0], gradients[1:end], gradients[end:]
 
 
 @contextmanager
@@ -163,6 +180,7 @@ KERNELS = {
     aten._scaled_dot_product_fused_attention_overrideable.default: _fused_attention,
     aten._scaled_dot_product_attention_math_for_mps.default: _mps_attention,
     aten._cudnn_rnn.default: _cudnn_rnn,
+    aten._cudnn_rnn_backward.default: _cudnn_rnn_backward,
     aten.miopen_rnn.default: _miopen_rnn,
     aten._lstm_mps.default: _lstm_mps,
     aten.lstm_mps_backward.default: _lstm_mps_backward,

@@ -17,8 +17,9 @@ from torch import Tensor
 from sgnstats.capture.data.source import same
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.examples.passes import BatchPass, quiet_pass
-from sgnstats.capture.per_example.layers import LINEAR_INPUT, RULES, Layout, linear_input
+from sgnstats.capture.per_example.layers import LINEAR_INPUT, RULES, linear_input
 from sgnstats.capture.per_example.nodes import Edge, Node, kind, leaf_of, shape_of, upstream
+from sgnstats.capture.per_example.pairs import Layout
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trees import map_leaves, tensors_in

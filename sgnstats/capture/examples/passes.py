@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from sgnstats.capture.errors import NotApplicable
-from sgnstats.capture.per_example.layers import Layout, Rows
 from sgnstats.capture.per_example.nodes import Edge, Node, upstream
+from sgnstats.capture.per_example.pairs import Layout, Rows
 from sgnstats.capture.problem import Problem, WeighsMicroBatches
 from sgnstats.capture.trace.quiet import without_noise
 from sgnstats.capture.trees import tensors_in

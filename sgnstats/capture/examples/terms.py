@@ -20,21 +20,17 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from sgnstats.capture.backward import dense_and_real
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.examples.chunk import Chunk
 from sgnstats.capture.examples.layouts import Experiment
 from sgnstats.capture.examples.passes import BatchPass
 from sgnstats.capture.per_example import ghost
+from sgnstats.capture.per_example.collector import Collector
 from sgnstats.capture.per_example.factors import Dense, Product, Term
-from sgnstats.capture.per_example.layers import (
-    RULES,
-    Collector,
-    Layout,
-    Rows,
-    arithmetic,
-    by_own_backward,
-)
-from sgnstats.capture.per_example.nodes import kind, leaf_of, operand, shape_of
+from sgnstats.capture.per_example.layers import RULES, arithmetic, by_own_backward
+from sgnstats.capture.per_example.nodes import is_penalty, kind, leaf_of, operand, shape_of
+from sgnstats.capture.per_example.pairs import Layout, Rows
 from sgnstats.capture.per_example.receptive import receptive_blocks
 from sgnstats.capture.per_example.uses import Signature, Use, find_uses
 from sgnstats.capture.problem import Problem
@@ -130,11 +126,11 @@ class Splitter:
     def _prepared(self, run: BatchPass, scale: float) -> Callable[[np.ndarray], Chunk]:
         """Run the one backward pass. The result gives the terms of the examples in some slots."""
         uses = self.uses(run)
-        penalties = [use for use in uses if is_penalty(use)]
+        penalties = [use for use in uses if is_penalty(use.node)]
         at_sites = [use for use in uses if use.signature in self.sites]
         for use in uses:
             is_known = use.signature in self.sites or self.from_outputs.issuperset(use.parameters)
-            if not (is_known or is_penalty(use) or self.by_receptive_fields):
+            if not (is_known or is_penalty(use.node) or self.by_receptive_fields):
                 raise NotApplicable("the model runs differently on different batches")
         edges = [(use.node, 0) for use in (*at_sites, *penalties)]
         edges = list(dict.fromkeys(edges + (run.output_edges if self.needs_outputs else [])))
@@ -178,7 +174,9 @@ class Splitter:
             [delta.new_ones(shape_of(*edge))],
             retain_graph=True,
         )
-        flat = [gradient.reshape(1, -1).to(self.problem.dtype) for gradient in gradients]
+        flat = [
+            dense_and_real(gradient).reshape(1, -1).to(self.problem.dtype) for gradient in gradients
+        ]
         if not all(map(torch.allclose, flat, self.penalties.setdefault(use.signature, flat))):
             raise NotApplicable("a term of the loss cannot be split by example")
         weight = float(arithmetic(use.node, use.operand, delta, Rows(1)))
@@ -223,11 +221,6 @@ class Splitter:
             for i, table in tables.items():
                 torch.mul(gradient[spans[i]], scale, out=table[k])
         return {i: [Dense(table)] for i, table in tables.items()}
-
-
-def is_penalty(use: Use) -> bool:
-    """Whether a number that is made from parameters is added to the loss."""
-    return kind(use.node) in ("Add", "Sub") and set(shape_of(use.node)) <= {1}
 
 
 def add_use(collector: Collector, use: Use, site: Site, delta: Tensor, rows: Rows) -> None:
@@ -283,7 +276,7 @@ def by_layers(problem: Problem, experiment: Experiment, budget: int) -> Splitter
     with problem.continued_pass():
         deltas = run.deltas([(use.node, 0) for use in uses])
         for use, delta in zip(uses, deltas, strict=True):
-            if not is_penalty(use):
+            if not is_penalty(use.node):
                 options[use.signature].add(_site(experiment, use, delta))
     from_outputs = _beyond_rules(problem, run, uses)
     for signature, sites in options.items():

@@ -7,10 +7,9 @@ that acts along it, and is not known to do less, is taken to mix the examples.
 
 from math import prod
 
-from sgnstats.capture.monitor import fused
 from sgnstats.capture.monitor.picks import PICKS, picked
 from sgnstats.capture.monitor.places import Fate, Place, Shape, Whereabouts, reshaped
-from sgnstats.capture.per_example.layers import MATRIX_OPERAND
+from sgnstats.capture.per_example.layers import MATRIX_OPERAND, WEIGHT, WHOLE_LINEAR
 from sgnstats.capture.per_example.nodes import RESHAPES, Node
 from sgnstats.capture.trace import internals
 
@@ -40,10 +39,10 @@ def followed(
     if operator in MATRIX_OPERAND and k >= MATRIX_OPERAND[operator] - 1:
         contracted_axis = 0 if k == MATRIX_OPERAND[operator] else 1
         return Fate.MIXED if place.axis == contracted_axis else place
-    if operator == fused.LINEAR and k <= fused.WEIGHT:
+    if operator == WHOLE_LINEAR and k <= WEIGHT:
         if place.axis == len(shape) - 1:
             return Fate.MIXED
-        return place.along(len(result) - 1) if k == fused.WEIGHT else place
+        return place.along(len(result) - 1) if k == WEIGHT else place
     if operator in _BATCHED_PRODUCTS and k >= _BATCHED_PRODUCTS[operator]:
         contracted_axis = 2 if k == _BATCHED_PRODUCTS[operator] else 1
         return Fate.IS_TIME if place.axis == contracted_axis else place

@@ -10,16 +10,20 @@ from itertools import accumulate
 from math import prod
 from operator import mul
 
-from sgnstats.capture.monitor import fused
 from sgnstats.capture.monitor.batch import Batch
 from sgnstats.capture.monitor.places import BY_GRAPH, Fate, Place, Shape, Whereabouts, reshaped
-from sgnstats.capture.per_example.layers import MATRIX_OPERAND, RULES
+from sgnstats.capture.per_example.layers import (
+    LINEAR_INPUT,
+    MATRIX_OPERAND,
+    RULES,
+    WHOLE_LINEAR,
+)
 from sgnstats.capture.per_example.nodes import ARITHMETIC, Node, kind
 from sgnstats.capture.trace import internals
 
 BROADCASTING = ARITHMETIC | {"Expand", "Repeat"}
 _LOOKUPS = frozenset({"Embedding", "EmbeddingBag", "Index", "IndexSelect"})
-_SAVED_INPUT = {"Addmm": "mat1", "Embedding": "indices", "Mm": "self", fused.LINEAR: "input"}
+_SAVED_INPUT = {**LINEAR_INPUT, "Embedding": "indices"}
 
 
 @dataclass(kw_only=True)
@@ -73,7 +77,7 @@ class Reading:
         if operator in MATRIX_OPERAND:
             has_data = operands[MATRIX_OPERAND[operator] - 1] is None
             return self._in_rows(node, result, unflattened) if has_data else None
-        if operator == fused.LINEAR:
+        if operator == WHOLE_LINEAR:
             if operands[0] is not None or len(result) < 2:
                 return None
             return self._in_rows(node, result, unflattened if len(result) == 2 else None)

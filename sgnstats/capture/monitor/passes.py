@@ -26,7 +26,7 @@ from sgnstats.capture.monitor.squares import ExampleSquares, flat, joined, squar
 from sgnstats.capture.parameters import Parameters
 from sgnstats.capture.per_example import ghost
 from sgnstats.capture.per_example.factors import Dense, Term
-from sgnstats.capture.per_example.nodes import Node, kind
+from sgnstats.capture.per_example.nodes import Node, is_penalty, kind
 from sgnstats.capture.trace import internals
 
 NOT_A_SUM = "a hook changes its gradient, which then is not the sum of the examples' terms"
@@ -174,7 +174,7 @@ class Pass:
         if any(isinstance(delta, DTensor) for delta in deltas):
             raise NotApplicable("its activations are sharded between ranks")
         self._is_coarse |= any(d is not None and d.element_size() < 4 for d in deltas)
-        if terms.is_penalty(site):
+        if is_penalty(site.node):
             for i, gradient in terms.of_penalty(site, deltas, self._parameters):
                 accounts[i].shared = _plus(flat(gradient) / self.batch.n, accounts[i].shared)
             return

@@ -10,7 +10,7 @@ from torch import Tensor
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.monitor.batch import Batch
 from sgnstats.capture.monitor.places import BY_GRAPH, Fate, Place, Whereabouts
-from sgnstats.capture.per_example.layers import Layout, Rows
+from sgnstats.capture.per_example.pairs import Layout, Rows
 from sgnstats.tensors.devices import sent
 from sgnstats.tensors.rows import workspace
 

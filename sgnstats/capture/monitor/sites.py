@@ -15,7 +15,6 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from sgnstats.capture.errors import NotApplicable
-from sgnstats.capture.monitor import fused
 from sgnstats.capture.monitor.axes import (
     ALL_LAYERS_AT_ONCE,
     RECURRENT,
@@ -27,7 +26,7 @@ from sgnstats.capture.monitor.batch import Batch
 from sgnstats.capture.monitor.entries import BROADCASTING, Reading, is_broadcast
 from sgnstats.capture.monitor.places import BY_GRAPH, Fate, Place, Shape, Whereabouts, reshaped
 from sgnstats.capture.parameters import Parameters
-from sgnstats.capture.per_example.layers import MATRIX_OPERAND
+from sgnstats.capture.per_example.layers import MATRIX_OPERAND, WEIGHT, WHOLE_LINEAR
 from sgnstats.capture.per_example.nodes import (
     ARITHMETIC,
     BATCH_NORMS,
@@ -47,7 +46,7 @@ _ENTRYWISE = ARITHMETIC | set(
     "Clone Gelu NativeDropout Neg Pow Relu Rsqrt Silu Tanh ToCopy".split()
 )
 _LINEAR = ARITHMETIC | RESHAPES | set("Cat Dot Mean Neg Select Stack Sum ToCopy".split())
-_WEIGHT_OPERAND = {**MATRIX_OPERAND, "Convolution": 1, fused.LINEAR: fused.WEIGHT}
+_WEIGHT_OPERAND = {**MATRIX_OPERAND, "Convolution": 1, WHOLE_LINEAR: WEIGHT}
 _Operands = dict[int, tuple[Whereabouts, Shape]]  # those that hold the batch
 
 

@@ -10,17 +10,16 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from sgnstats.capture.errors import NotApplicable
-from sgnstats.capture.monitor import fused
 from sgnstats.capture.monitor.batch import Batch
 from sgnstats.capture.monitor.rows import delta_by_pair, rows_of
 from sgnstats.capture.monitor.sites import Site
 from sgnstats.capture.parameters import Parameters
+from sgnstats.capture.per_example.cells import at_gates, is_cell_bias
+from sgnstats.capture.per_example.collector import Collector
 from sgnstats.capture.per_example.factors import Product, Term
 from sgnstats.capture.per_example.layers import (
     MATRIX_OPERAND,
     RULES,
-    Collector,
-    Rows,
     arithmetic,
     by_own_backward,
     looked_up,
@@ -37,21 +36,15 @@ from sgnstats.capture.per_example.nodes import (
     shape_of,
     upstream,
 )
+from sgnstats.capture.per_example.pairs import Rows
 from sgnstats.capture.trace import internals
 from sgnstats.tensors.rows import pieces
 
 _RULES: dict[str, Callable[[Node, int, Tensor, Rows], Term]] = {
     **RULES,
     "Expand": summed_over_copies,
-    fused.LINEAR: fused.linear,
 }
-_USES_UP_ITS_STATE = ("CudnnRnn", "MiopenRnn")
 Deltas = Sequence[Tensor | None]
-
-
-def is_penalty(site: Site) -> bool:
-    """Whether a number that is made from parameters is added to the loss."""
-    return kind(site.node) in ("Add", "Sub") and prod(shape_of(site.node)) == 1
 
 
 def of_penalty(site: Site, deltas: Deltas, parameters: Parameters) -> Iterator[tuple[int, Tensor]]:
@@ -115,7 +108,8 @@ def _blocks(site: Site, deltas: Deltas, rows: list[Rows | None], n: int) -> Mapp
         except NotApplicable:
             if rows[0].n < n:  # a part of the batch
                 raise
-    if isinstance(node, BackwardCFunction) or operator in _USES_UP_ITS_STATE:
+    # cuDNN's recurrent backward pass uses up its state. Torch copies that until the hooks have run.
+    if isinstance(node, BackwardCFunction):
         raise NotApplicable(f"it is used by {operator}, which cannot safely be run again")
     return by_own_backward(node, list(site.operands), deltas, rows)
 
@@ -123,8 +117,8 @@ def _blocks(site: Site, deltas: Deltas, rows: list[Rows | None], n: int) -> Mapp
 def _by_rule(site: Site, deltas: Deltas, rows: Rows) -> dict[int, Term]:
     node = site.node
     operator = kind(node)
-    if operator in fused.CELLS:
-        by_row = fused.cell_biases(node, site.operands, deltas)
+    if all(is_cell_bias(node, k) for k in site.operands):
+        by_row = {k: at_gates(node, k, deltas) for k in site.operands}
         return {k: rows.total(delta_by_pair(rows, gradient)) for k, gradient in by_row.items()}
     if operator not in _RULES:
         raise NotApplicable(f"there is no rule for {operator}")

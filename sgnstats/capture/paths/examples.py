@@ -17,7 +17,7 @@ from sgnstats.capture.paths.vectorised import Vectorised
 from sgnstats.capture.per_example.factors import Dense
 from sgnstats.capture.per_example.ghost import Held
 from sgnstats.capture.per_example.independent import Sites
-from sgnstats.capture.per_example.layers import Rows
+from sgnstats.capture.per_example.pairs import Rows
 from sgnstats.capture.per_example.receptive import receptive_blocks
 from sgnstats.capture.per_example.weights import as_own, example_weights
 from sgnstats.capture.probe import chunk_size, even_chunks, record_chunk

@@ -146,7 +146,8 @@ def _batch_norms(problem: Problem) -> list[Any]:
     return [
         module
         for module in problem.model.modules()
-        if type(module).forward is nn.BatchNorm1d.forward
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d)
+        and type(module).forward is nn.BatchNorm1d.forward
         and module.training
         and module.track_running_stats
     ]

@@ -4,6 +4,8 @@ Such a node has the operands (input gates, hidden gates, state, input bias, hidd
 is added to its gates, so a row's gradient of it is that of the gates in the same row.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -25,7 +27,7 @@ def result_edges(node: Node) -> list[GradientEdge]:
     return [GradientEdge(node, number) for number in range(_N_STATES.get(kind(node), 1))]
 
 
-def at_gates(cell: Node, k: int, deltas: list[Tensor | None]) -> Tensor:
+def at_gates(cell: Node, k: int, deltas: Sequence[Tensor | None]) -> Tensor:
     """From the gradients at a cell's states, that at the gates to which bias ``k`` is added."""
     unused = [None] * (internals.n_results(cell) - len(deltas))
     with torch.no_grad():

@@ -14,17 +14,12 @@ from torch import Tensor
 from sgnstats.capture.costs import Shape
 from sgnstats.capture.errors import MissingInternal, NotApplicable
 from sgnstats.capture.per_example.cells import at_gates, is_cell_bias, result_edges
+from sgnstats.capture.per_example.collector import Collector
 from sgnstats.capture.per_example.factors import Dense, Product, Term, summed
 from sgnstats.capture.per_example.ghost import Ghost, Held, Outer, as_gradients
-from sgnstats.capture.per_example.layers import (
-    RULES,
-    VARIES,
-    Collector,
-    Layout,
-    Rows,
-    summed_over_copies,
-)
+from sgnstats.capture.per_example.layers import RULES, summed_over_copies
 from sgnstats.capture.per_example.nodes import Node, kind, shape_of
+from sgnstats.capture.per_example.pairs import VARIES, Layout, Rows
 from sgnstats.capture.per_example.uses import Use, find_uses
 from sgnstats.capture.per_example.weights import as_own, example_weights, layout_of, rows_of
 from sgnstats.capture.probe import Findings, Trace, chunk_size, record_chunk

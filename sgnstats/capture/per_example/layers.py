@@ -7,128 +7,45 @@ gradient of that operand. An example's gradient is the sum over its rows.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import GradientEdge
 from torch.nn import grad as convolution_gradients
 
 from sgnstats.capture.errors import NotApplicable
-from sgnstats.capture.parameters import Parameters
-from sgnstats.capture.per_example.factors import Block, Dense, Lookup, Product, Term, summed
+from sgnstats.capture.per_example.factors import Block, Dense, Lookup, Product, Term
 from sgnstats.capture.per_example.nodes import (
     ARITHMETIC,
     BATCH_NORMS,
-    Edge,
     Node,
-    is_leaf,
     kind,
-    leaf_of,
-    operand,
     operand_shape,
     overload,
-    shape_of,
-    upstream,
     uses_batch_statistics,
 )
+from sgnstats.capture.per_example.pairs import Rows
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trace.internals import saved
-
-VARIES = "the model runs differently on different batches"
 
 # Which operand is W, in mm(X, W) and addmm(b, X, W). X is the one before it.
 MATRIX_OPERAND = {"Mm": 1, "Addmm": 2}
 
-LINEAR_INPUT = {"Mm": "self", "Addmm": "mat1", "Linear": "input"}
+WHOLE_LINEAR = "Linear"  # linear(X, W, b) on Apple's GPUs, where X keeps all its axes
+LINEAR_INPUT = {
+    "Mm": "self",
+    "Addmm": "mat1",
+    WHOLE_LINEAR: "input",
+}  # the name under which X is saved
 
 # The operands of linear(), a convolution or a normalisation.
 _INPUT = 0
-_WEIGHT = 1
+WEIGHT = 1
 _BIAS = 2
 _SAVE_INVERSE_STD = ("cpu", "cuda")  # in BatchNorm; Apple's GPUs save the variance in its place
 _MANY_POSITIONS = 2048  # of a convolution, from which it is slow to copy out its patches
-
-
-@dataclass
-class Rows:
-    """Which slices of a node's result belong to which example: a list of (example, row) pairs."""
-
-    n: int
-    example: Tensor | None = None  # of each pair, ascending; None if slice i is example i
-    row: Tensor | None = None  # of each pair; None if pair p is slice p
-    axis: int = 0  # along which the slices lie
-    dtype: torch.dtype | None = None  # in which numbers are picked, if not in their own
-    run: int = 0  # the pairs of each example, where all are known to have as many
-
-    def cast(self, tensor: Tensor) -> Tensor:
-        is_kept = self.dtype in (None, tensor.dtype) or not tensor.is_floating_point()
-        return tensor if is_kept else tensor.to(self.dtype)
-
-    def example_of_pair(self, device: torch.device) -> Tensor:
-        return torch.arange(self.n, device=device) if self.example is None else self.example
-
-    def of_examples(self, chosen: Tensor) -> "Rows":
-        """The pairs of these examples, which are ascending and are numbered anew."""
-        example = self.example_of_pair(chosen.device)
-        pairs = torch.isin(example, chosen).nonzero().flatten()
-        return replace(
-            self,
-            n=len(chosen),
-            example=torch.searchsorted(chosen, example[pairs]),
-            row=pairs if self.row is None else self.row[pairs],
-        )
-
-    def only(self, example: int, tensor: Tensor) -> Tensor:
-        """``tensor`` with zeros in all slices but those of one example."""
-        pairs = (self.example_of_pair(tensor.device) == example).nonzero().flatten()
-        row = pairs if self.row is None else self.row[pairs]
-        own = tensor.index_select(self.axis, row)
-        return torch.zeros_like(tensor).index_copy_(self.axis, row, own)
-
-    def pick(self, tensor: Tensor) -> Tensor:
-        """Each pair's slice of ``tensor``, along the first axis."""
-        moved = tensor.detach().movedim(self.axis, 0) if self.axis else tensor.detach()
-        return self.cast(moved if self.row is None else moved.index_select(0, self.row))
-
-    def pick_operand(self, tensor: Tensor, ndim: int) -> Tensor:
-        """Like ``pick``, for an operand that is broadcast to ``ndim`` dimensions."""
-        padded = tensor.detach()[(None,) * (ndim - tensor.ndim)]
-        if padded.shape[self.axis] == 1:  # all rows share it
-            return padded.movedim(self.axis, 0)
-        return self.pick(padded)
-
-    def total(self, by_pair: Tensor) -> Dense:
-        """The sum over each example's pairs."""
-        flat = by_pair if by_pair.ndim == 2 else by_pair.reshape(len(by_pair), -1)
-        if self.example is None:
-            return Dense(flat)
-        if self.run:
-            return Dense(flat.unflatten(0, (self.n, self.run)).sum(1))
-        return Dense(flat.new_zeros(self.n, flat.shape[1]).index_add_(0, self.example, flat))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    """Where the examples lie in a node's result."""
-
-    axis: int
-    name: str  # a key of Source.row_examples
-
-    def rows(self, n: int, length: int, ways: dict[str, Tensor], dtype: torch.dtype) -> Rows:
-        """``ways`` is what the source says of ``length`` rows in a batch of ``n``."""
-        example = ways.get(self.name)
-        if example is None:
-            raise NotApplicable(VARIES)
-        if length == n and self.name in ("blocks", "graphs"):
-            return Rows(n, axis=self.axis, dtype=dtype)
-        if self.name in ("blocks", "nodes"):
-            return Rows(n, example, axis=self.axis, dtype=dtype)
-        example, row = example.sort(stable=True)
-        return Rows(n, example, row, self.axis, dtype)
 
 
 def summed_over_copies(node: Node, k: int, by_entry: Tensor, rows: Rows) -> Dense:
@@ -250,7 +167,7 @@ def _per_channel(by_entry: Tensor, rows: Rows) -> Dense:
 
 def _patches(convolution: Node, inputs: Tensor) -> Tensor:
     """What the kernel sees, as a view (pair, channel, *offset in the kernel, *position)."""
-    kernel_shape = operand_shape(convolution, _WEIGHT)[2:]
+    kernel_shape = operand_shape(convolution, WEIGHT)[2:]
     strides = saved(convolution, "stride")
     dilations = saved(convolution, "dilation")
     widths = []
@@ -269,7 +186,7 @@ def _patches(convolution: Node, inputs: Tensor) -> Tensor:
 
 def _as_groups(convolution: Node, inputs: Tensor, delta: Tensor) -> Tensor:
     """Each pair's gradient, from one convolution in which every pair is a group of channels."""
-    n_outputs, *kernel_shape = operand_shape(convolution, _WEIGHT)
+    n_outputs, *kernel_shape = operand_shape(convolution, WEIGHT)
     weight_gradient = getattr(convolution_gradients, f"conv{inputs.ndim - 2}d_weight")
     gradients = weight_gradient(
         inputs.flatten(0, 1)[None],
@@ -292,7 +209,7 @@ def _convolution(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
     if n_positions >= _MANY_POSITIONS:
         return rows.total(_as_groups(node, inputs, delta))
     patches = _patches(node, inputs)
-    n_outputs, *kernel_shape = operand_shape(node, _WEIGHT)
+    n_outputs, *kernel_shape = operand_shape(node, WEIGHT)
     patch_size = prod(kernel_shape)
     has_small_factors = n_positions * (n_outputs + patch_size) < n_outputs * patch_size
     if has_small_factors and saved(node, "groups") == 1:
@@ -339,7 +256,7 @@ def saved_moments(norm: Node, rows: Rows) -> tuple[Tensor, Tensor]:
 
 def _layer_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
     """In γ (x - μ) / σ + β, an entry gives δ (x - μ) / σ for the weight γ, and δ for the bias β."""
-    if k != _WEIGHT:
+    if k != WEIGHT:
         return summed_over_copies(node, k, delta, rows)
     inputs = rows.pick(saved(node, "input"))
     mean, inverse_std = saved_moments(node, rows)
@@ -348,7 +265,7 @@ def _layer_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
 
 def _rms_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
     """In γx / r, with r the root mean square of x, an entry gives δx / r for the weight γ."""
-    if k != _WEIGHT:
+    if k != WEIGHT:
         raise NotApplicable("there is no rule for this use of an RMS norm")
     normalized = rows.pick(saved(node, "input")) * rows.pick(saved(node, "result1"))
     return summed_over_copies(node, k, delta * normalized, rows)
@@ -356,7 +273,7 @@ def _rms_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
 
 def _group_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
     """As for layer norm, with μ and σ for each group, and γ and β for each channel."""
-    if k != _WEIGHT:
+    if k != WEIGHT:
         return _per_channel(delta, rows)
     mean, inverse_std = saved_moments(node, rows)
     by_group = rows.pick(saved(node, "input")).reshape(*mean.shape, -1)
@@ -366,7 +283,7 @@ def _group_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
 
 def _batch_norm(node: Node, k: int, delta: Tensor, rows: Rows) -> Block:
     """As for layer norm, with μ and σ for each channel: the batch's, or the running ones."""
-    if k != _WEIGHT or rows.axis != 0:
+    if k != WEIGHT or rows.axis != 0:
         return _per_channel(delta, rows)
     inputs = rows.pick(saved(node, "input"))
     eps = saved(node, "epsilon" if internals.has_saved(node, "epsilon") else "eps")
@@ -391,7 +308,7 @@ RULES: dict[str, Callable[[Node, int, Tensor, Rows], Term]] = {
     "Convolution": _convolution,
     "Embedding": _embedding,
     "FusedRmsNorm": _rms_norm,
-    "Linear": _whole_linear,
+    WHOLE_LINEAR: _whole_linear,
     "NativeGroupNorm": _group_norm,
     "NativeLayerNorm": _layer_norm,
 }
@@ -416,70 +333,3 @@ def by_own_backward(
                 result = result.to_dense().sum_to_size(operand_shape(node, k))
                 gradients[k].append(some_rows.cast(result.flatten()))
     return {k: Dense(torch.stack(gradients[k])) for k in operands}
-
-
-class Collector:
-    """Gathers the sites' gradients into one block per parameter. Several uses add up.
-
-    ``allows_hooks`` is for a caller that finds out by itself whether a hook changes a gradient.
-    """
-
-    def __init__(self, parameters: Parameters, *, allows_hooks: bool = False) -> None:
-        self.parameters = parameters
-        self._allows_hooks = allows_hooks
-        self.terms: dict[int, list[Term]] = defaultdict(list)
-
-    def reached(self, node: Node) -> list[int]:
-        """The measured parameters that ``node`` was computed from."""
-        leaves = [internals.leaf_tensor(source) for source in upstream(node) if is_leaf(source)]
-        places = self.parameters.places
-        return [places[id(leaf)] for leaf in leaves if id(leaf) in places]
-
-    def add_site(self, node: Node, k: int, delta: Tensor, rows: Rows) -> None:
-        if self.reached(operand(node, k)):
-            rule = RULES[kind(node)]
-            self.add(node.next_functions[k], rule(node, k, delta, rows))
-
-    def add(self, edge: Edge, block: Term, reached: list[int] | None = None) -> None:
-        """Take the per-example gradients of the tensor at ``edge`` back to the parameters."""
-        node, _ = edge
-        reached = reached or self.reached(node)
-        if not reached:
-            return
-        hooks = (internals.gradient_hooks(self.parameters.tensors[i]) for i in reached)
-        if not self._allows_hooks and any(hooks):
-            raise NotApplicable("a parameter has a gradient hook")
-        leaf, transposed = leaf_of(node)
-        if leaf is not None and not transposed:  # a reshaping keeps the order of the entries
-            self.terms[reached[0]].append(block)
-        elif leaf is not None and isinstance(block, Product):  # nn.Linear multiplies by Wᵀ
-            self.terms[reached[0]].append(replace(block, transposed=not block.transposed))
-        else:
-            self._add_through_autograd(edge, block.dense().values, reached)
-
-    def _add_through_autograd(self, edge: Edge, by_example: Tensor, reached: list[int]) -> None:
-        """For a weight that is computed from parameters: one batched backward pass from it."""
-        n = len(by_example)
-        try:
-            gradients = torch.autograd.grad(
-                outputs=[GradientEdge(*edge)],
-                inputs=[self.parameters.tensors[i] for i in reached],
-                grad_outputs=[by_example.view(n, *shape_of(*edge))],
-                retain_graph=True,
-                is_grads_batched=True,
-            )
-        except RuntimeError as error:
-            raise NotApplicable(
-                f"a weight made from parameters cannot be batched: {error}"
-            ) from None
-        for i, gradient in zip(reached, gradients, strict=True):
-            self.terms[i].append(Dense(gradient.reshape(n, -1).to(by_example.dtype)))
-
-    def blocks(self) -> dict[int, Block]:
-        """By position among the parameters. One that is never used has none."""
-        return {i: _added(self.terms[i]) for i in sorted(self.terms)}
-
-
-def _added(terms: list[Term]) -> Block:
-    is_one_product = len(terms) == 1 and isinstance(terms[0], Product)
-    return cast(Product, terms[0]) if is_one_product else summed(terms)

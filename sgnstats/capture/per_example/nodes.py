@@ -104,3 +104,8 @@ def leaf_of(node: Node) -> tuple[Tensor | None, bool]:
         node = operand(node, 0)
     leaf = internals.leaf_tensor(node) if is_leaf(node) else None
     return leaf, transposed
+
+
+def is_penalty(site: Node) -> bool:
+    """Whether a number that is made from parameters is added to the loss here."""
+    return kind(site) in ("Add", "Sub") and set(shape_of(site)) <= {1}

@@ -16,14 +16,9 @@ from torch import Tensor
 from sgnstats.capture.errors import NotApplicable
 from sgnstats.capture.parameters import Parameters
 from sgnstats.capture.per_example.aggregation import SCATTERS, Aggregation, aggregation_at
+from sgnstats.capture.per_example.collector import Collector
 from sgnstats.capture.per_example.factors import Block, Product
-from sgnstats.capture.per_example.layers import (
-    MATRIX_OPERAND,
-    RULES,
-    Collector,
-    Rows,
-    linear_input,
-)
+from sgnstats.capture.per_example.layers import MATRIX_OPERAND, RULES, linear_input
 from sgnstats.capture.per_example.nodes import (
     ARITHMETIC,
     Edge,
@@ -36,6 +31,7 @@ from sgnstats.capture.per_example.nodes import (
     shape_of,
     upstream,
 )
+from sgnstats.capture.per_example.pairs import Rows
 from sgnstats.capture.per_example.rowwise import row_gradient, through_weight
 from sgnstats.tensors.rows import Runs, row_sums, starts_of, take
 

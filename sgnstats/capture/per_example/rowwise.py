@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.errors import NotApplicable
-from sgnstats.capture.per_example.layers import MATRIX_OPERAND, Rows, arithmetic, saved_moments
+from sgnstats.capture.per_example.layers import MATRIX_OPERAND, arithmetic, saved_moments
 from sgnstats.capture.per_example.nodes import (
     ARITHMETIC,
     BATCH_NORMS,
@@ -23,6 +23,7 @@ from sgnstats.capture.per_example.nodes import (
     shape_of,
     uses_batch_statistics,
 )
+from sgnstats.capture.per_example.pairs import Rows
 from sgnstats.capture.trace import internals
 from sgnstats.capture.trace.internals import saved
 

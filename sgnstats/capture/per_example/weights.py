@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.errors import NotApplicable
-from sgnstats.capture.per_example.layers import Layout, Rows
+from sgnstats.capture.per_example.pairs import Layout, Rows
 from sgnstats.capture.probe import Findings, Trace
 from sgnstats.capture.problem import Problem
 from sgnstats.capture.trace.dependence import merged

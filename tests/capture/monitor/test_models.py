@@ -131,8 +131,8 @@ del MODELS["custom function"]
 @pytest.mark.parametrize("size", [1, 4, 7])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_zoo(name, size):
-    if DEVICE.type == "cuda" and name in ("gru", "lstm", "lstm, eval", "rnn"):
-        pytest.skip("cuDNN's recurrent layers are left out")
+    if DEVICE.type == "cuda" and name == "lstm, eval":
+        pytest.skip("cuDNN cannot train a recurrent layer in evaluation mode")
     make_model, make_data = MODELS[name]
     model = make_model()
     batch = [part[:size] for part in make_data()]
@@ -148,8 +148,6 @@ def test_the_zoo(name, size):
 @pytest.mark.parametrize("size", [4, 7])
 @pytest.mark.parametrize("core", ["attention", "gru", "lstm", "linear"])
 def test_inputs_with_time_first(core, size):
-    if DEVICE.type == "cuda" and core in ("gru", "lstm"):
-        pytest.skip("cuDNN's recurrent layers are left out")
     cores = {
         "attention": nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0),
         "gru": nn.GRU(6, 6),
