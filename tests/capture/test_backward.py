@@ -266,7 +266,14 @@ def test_the_loop_runs_without_the_tape():
         taped.append(torch._C._len_torch_dispatch_stack() > 0)
         return m.net(x)
 
-    check(zoo.Net(run, net=zoo.mlp(nn.BatchNorm1d(8))), CE, zoo.table(), "draws", n_draws=50, batch_size=8)
+    check(
+        zoo.Net(run, net=zoo.mlp(nn.BatchNorm1d(8))),
+        CE,
+        zoo.table(),
+        "draws",
+        n_draws=50,
+        batch_size=8,
+    )
     assert len(taped) > 50
     assert sum(taped) == 1
 

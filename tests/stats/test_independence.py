@@ -111,3 +111,16 @@ def test_bad_variables(rng):
     ]:
         with pytest.raises(ValueError, match=cause):
             sgn.independence_test(*variables)
+
+
+def test_it_leaves_the_number_of_threads_of_other_libraries_alone():
+    """In a process of its own, since numba's threads take over when they first start."""
+    code = """
+import numpy as np, sgnstats as sgn, threadpoolctl
+def limits():
+    return {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+sgn.independence_test(*np.random.default_rng(0).normal(size=(3, 50)), rng=0)
+assert limits() == {1}, limits()
+"""
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)

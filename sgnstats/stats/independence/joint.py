@@ -4,25 +4,25 @@ With one kernel matrix per variable it is mean ΠK_j + Π mean K_j - 2 mean_i Π
 """
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
-import numba
 import numpy as np
 
-from sgnstats._compiled import compiled
+from sgnstats._compiled import compiled, in_threads
 from sgnstats.stats.independence.kernels import Variable
 
 _DENSE_BYTES = 6e8
 _ALWAYS_DENSE = 3000  # rows
+_WORTH_THREADS = 1e7  # look-ups
 _FEATURES = 30_000  # the most that the product of the factors' ranks may be
 
 
-@compiled(parallel=True, fastmath=True)
+@compiled(nogil=True, fastmath=True)
 def _product_sums(matrices: np.ndarray, orders: np.ndarray) -> np.ndarray:  # pragma: no cover
     """Σ_il Π_j K_j[order_j[i], order_j[l]] for each resample; variable 0 keeps its order."""
     n_resamples, n_others, n = orders.shape
     out = np.zeros(n_resamples)
-    for r in numba.prange(n_resamples):
+    for r in range(n_resamples):
         terms, total = np.empty(n), 0.0
         for i in range(n):
             own, order = matrices[0, i], orders[r, 0]
@@ -82,8 +82,10 @@ class Joint:
         """``orders`` is (resample, variable after the first, row)."""
         if self.factors:
             sums = np.array([self._from_factors(order) for order in orders])
-        else:
+        elif orders.size * self.n < _WORTH_THREADS:
             sums = _product_sums(self.matrices, orders.astype(np.uint32))
+        else:
+            sums = in_threads(partial(_product_sums, self.matrices), orders.astype(np.uint32))
         cross = self.means[0] * np.take_along_axis(self.means[None, 1:], orders, axis=2).prod(1)
         return sums / self.n**2 + self.means.mean(1).prod() - 2 * cross.mean(1)
 
