@@ -13,7 +13,7 @@ from torch_geometric.data import Data
 import sgnstats as sgn
 from tests.capture import zoo
 from tests.capture.calls import CE, PATHS
-from tests.device import DEVICE
+from tests.device import DEVICE, IS_STAND_IN
 
 
 def graphs():
@@ -70,10 +70,21 @@ def assert_same(noise, expected):
         np.testing.assert_allclose(noise[name], values, rtol=1e-4, atol=floor, err_msg=name)
 
 
+def skip_unless_it_trains(model, data):
+    """A real device may lack a layer's kernel, or a deterministic one."""
+    if isinstance(data, tuple):
+        try:
+            CE(copy.deepcopy(model)(data[0].to(DEVICE)), data[1].to(DEVICE)).backward()
+        except RuntimeError as error:
+            pytest.skip(str(error))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_the_zoo_on_every_path(name, rules):
     model, data, expected = on_host(name)
     model = copy.deepcopy(model).to(DEVICE)
+    if not IS_STAND_IN:
+        skip_unless_it_trains(model, data)
     for method in paths_of(name):
         noise = sgn.capture_noise(model, CE, data, method=method, **OPTIONS)
         assert (noise.attrs["method"], noise.attrs["dtype"]) == (method, "float32")

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -119,7 +123,7 @@ def test_it_leaves_the_number_of_threads_of_other_libraries_alone():
 import numpy as np, sgnstats as sgn, threadpoolctl
 def limits():
     return {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
-sgn.independence_test(*np.random.default_rng(0).normal(size=(3, 50)), rng=0)
+sgn.independence_test(*np.random.default_rng(0).normal(size=(3, 200)), rng=0)
 assert limits() == {1}, limits()
 """
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
