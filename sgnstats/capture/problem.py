@@ -132,8 +132,17 @@ class Problem:
             and output.shape[1:].numel() <= _WIDE_LOSS_WIDTH
         )
 
-    def criterion(self, output: Any, target: Any) -> Tensor:
-        if self._can_widen(output):
+    def _can_shift(self, output: Any) -> bool:
+        is_logits = type(self.loss_fn) is nn.CrossEntropyLoss and isinstance(output, Tensor)
+        return is_logits and output.ndim > 1 and not (self.is_half or has_float64(self.device))
+
+    def criterion(self, output: Any, target: Any, *, by_example: bool = True) -> Tensor:
+        """``by_example`` asks that even the smallest of the examples' terms keep its digits."""
+        if by_example and self._can_shift(output):
+            # The loss stays the same. Its slope in the largest logit becomes minus the sum of the
+            # others, which has all its digits.
+            output = output - output.max(1, keepdim=True).values
+        elif self._can_widen(output):
             # softmax - 1 has few correct digits in float32 once the model is confident.
             output = output.double()
             if isinstance(target, Tensor) and target.is_floating_point():
@@ -144,7 +153,7 @@ class Problem:
             return _one_number(self.loss_fn(output, target))
 
     def loss(self, positions: Tensor) -> Tensor:
-        return self.criterion(*self.outputs(self.fetch(positions)))
+        return self.criterion(*self.outputs(self.fetch(positions)), by_example=False)
 
     def gradient(
         self, positions: Tensor, out: Out, key: Key = (0,), *, magnified: float = 1

@@ -63,6 +63,20 @@ def test_a_confident_classifier():
     check(zoo.pair(lambda m, x: m.b(x) + 14 * x[:, :3]), CE, (torch.eye(5)[y], y))
 
 
+@pytest.mark.parametrize("method", ["gram", "factored", "loop"])
+def test_confident_examples_among_others_keep_their_digits(method):
+    """Their losses go down to 1e-7, where softmax - 1 has no correct digit in float32."""
+    y = zoo.labels()
+    data = torch.eye(5)[y] * torch.linspace(0, 16, 30)[:, None], y
+    model = zoo.pair(lambda m, x: m.b(m.a(x).tanh()) + x[:, :3])
+    order = seeded_order(30)
+    each = gradients(model, CE, data, order[:, None])
+    noise = measured(model, data, method=method)
+    assert noise.attrs["dtype"] == "float32"
+    assert noise["example_norm"].min() < 1e-5
+    assert_examples(noise, model, each, order)
+
+
 def test_float64_takes_along_what_the_users_code_keeps_or_makes_on_the_device():
     weights = torch.tensor([1.0, 2, 5], device=DEVICE)
     steps = torch.zeros((), device=DEVICE)

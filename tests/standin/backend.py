@@ -72,7 +72,7 @@ class _EitherGenerator(type):
     """A backend in Python cannot make generators, so this takes the place of torch's class."""
 
     def __call__(cls, device="cpu"):
-        return _DeviceGenerator() if torch.device(device).type == NAME else _HostGenerator(device)
+        return _DeviceGenerator() if str(device).startswith(NAME) else _HostGenerator(device)
 
     def __instancecheck__(cls, value):
         return isinstance(value, _HostGenerator)
