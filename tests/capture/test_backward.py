@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import sgnstats as sgn
 from tests.capture import zoo
 from tests.capture.calls import CE, assert_as_backward, capture
+from tests.device import DEVICE
 from tests.oracle import check
 
 N = 96
@@ -249,7 +250,7 @@ def test_a_hook_that_discards_a_gradient_is_obeyed():
 
 def test_a_criterion_with_a_float32_tensor_for_rare_batches():
     def build(dtype):
-        centre = torch.ones(3, dtype=dtype)
+        centre = torch.ones(3, dtype=dtype, device=DEVICE if dtype == torch.float32 else "cpu")
 
         def loss(output, target):
             return CE(output, target) + ((output @ centre).mean() if target.any() else 0)

@@ -258,6 +258,8 @@ def in_training(recipe):
     """An example with gradients waiting in ``.grad``, and its parameters as an optimizer's list."""
     example = parts.build(recipe)
     random.seed(recipe.seed)
+    if IS_DEVICE:
+        torch.manual_seed(recipe.seed)
     np.random.seed(recipe.seed)  # noqa: NPY002
     parameters = parts.trainable(example.model)
     for parameter in parameters[recipe.seed % 2 :: 2]:

@@ -41,7 +41,7 @@ def test_bfloat16_autocast_measures_the_real_gradients():
     rows = [
         torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for loss in losses
     ]
-    real = torch.stack([torch.cat([g.flatten() for g in row]) for row in rows]).double().cpu()
+    real = torch.stack([torch.cat([g.flatten() for g in row]) for row in rows]).cpu().double()
     np.testing.assert_allclose(noise["norm"], (real - real.mean(0)).norm(dim=1), rtol=1e-4)
     assert noise.attrs["autocast"] == "bfloat16"
 

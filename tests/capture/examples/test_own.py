@@ -17,6 +17,7 @@ from tests.capture import zoo
 from tests.capture.calls import CE, PATHS
 from tests.capture.examples.oracle import assert_examples, measured, seeded_order
 from tests.capture.zoo import N, Net
+from tests.device import needs_float64
 
 ORDER = seeded_order(N)
 SEPARABLE = {**zoo.WITH_SITES, **zoo.WITHOUT_SITES}
@@ -100,6 +101,7 @@ def test_a_mean_that_dwarfs_the_noise_leaves_the_shares_right(method):
     assert_covariance(noise, everyone[ids], ids, everyone.mean(0))
 
 
+@needs_float64
 def test_a_norm_whose_square_overflows_float32_is_finite():
     model = nn.Linear(5, 1)
     x, y = torch.randn(N, 5), torch.randn(N, 1)

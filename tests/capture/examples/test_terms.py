@@ -1,5 +1,7 @@
 """Where examples interact or the model is random, each has its term of a real batch."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -52,7 +54,7 @@ COUPLED = {
 def test_terms_equal_those_from_hooks(name):
     build, make_data, loss_fn, method = COUPLED[name]
     model, data = build(), make_data()
-    noise = measured(model, data, loss_fn, batch_size=8)
+    noise = measured(model, data, copy.deepcopy(loss_fn).to(oracle.DEVICE), batch_size=8)
     assert noise.attrs["example_method"] == method
     assert_examples(noise, model, terms_in_order(model, loss_fn, data, 8), ORDER)
 

@@ -179,7 +179,7 @@ def test_a_log_in_the_script_keeps_its_entries_but_no_tensors():
         outputs.append(output)
         return CE(output, target)
 
-    capture(zoo.mlp(nn.Dropout()), zoo.table(), loss, n_draws=20)
+    capture(zoo.mlp(nn.Dropout()), zoo.table(), loss, n_draws=20, method="loop")
     assert len(sizes) > 20
     assert outputs == []
 
@@ -298,7 +298,11 @@ def test_what_cannot_be_put_back_is_refused_untouched():
 
 
 def test_a_tensor_too_large_to_copy_is_read_but_not_written():
-    model = zoo.Net(lambda m, x: m.net(x) + m.bank[:3], net=zoo.mlp(), bank=torch.zeros(20_000_000))
+    model = zoo.Net(
+        lambda m, x: m.net(x) + m.bank[:3],
+        net=zoo.mlp(),
+        bank=torch.zeros(20_000_000, device=DEVICE),
+    )
     assert capture(model, zoo.table(), memory_budget=1e7, n_draws=5)["norm"].all()
     model.run = lambda m, x: m.net(x) + m.bank[:3].add_(1)
     with pytest.raises(ValueError, match=r"'bank', a tensor of 0\.08 GB"):

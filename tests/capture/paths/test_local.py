@@ -141,6 +141,7 @@ def test_a_wrong_row_rule_is_caught(monkeypatch):
     assert "differs from a plain" in noise.attrs["method_reason"]
 
 
+@on_host
 @pytest.mark.parametrize(
     "change",
     [

@@ -11,9 +11,16 @@ from torch import nn
 import sgnstats as sgn
 from benchmarks.timing import isolated
 from sgnstats.capture import measure, request
+from sgnstats.capture.paths.vectorised import Vectorised
 from sgnstats.tensors import directions
 from tests.capture import zoo
 from tests.capture.calls import capture
+
+
+@pytest.fixture(autouse=True)
+def in_a_loop(monkeypatch):
+    """On a device, vmap would draw other dropout masks than the loop that is compared with."""
+    monkeypatch.setattr(Vectorised, "obstacle", lambda self: "it is not tested here")
 
 
 class Counted(nn.Sequential):

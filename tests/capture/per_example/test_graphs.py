@@ -13,7 +13,7 @@ from torch_geometric.utils import to_dense_adj
 
 import sgnstats as sgn
 from tests.capture import zoo
-from tests.device import DEVICE
+from tests.device import DEVICE, IS_STAND_IN
 from tests.oracle import check
 
 CE = nn.CrossEntropyLoss()
@@ -113,6 +113,7 @@ def test_edge_weights_are_passed_by_name():
     )
 
 
+@pytest.mark.skipif(IS_STAND_IN, reason="the stand-in has no compressed rows")
 @pytest.mark.filterwarnings("ignore:Sparse", "ignore:Converting sparse")
 @pytest.mark.parametrize("layer", [gnn.GCNConv, gnn.SAGEConv])
 @pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])
