@@ -79,7 +79,7 @@ def perfect_fit_scale(problem: Problem, findings: Findings) -> float:
     The residual is then the difference of two nearly equal numbers.
     """
     trace = findings.trace
-    if trace is None or (problem.widens_loss and type(problem.loss_fn) is nn.CrossEntropyLoss):
+    if trace is None or problem.steadies_softmax(trace.output):
         return 0
     if not (isinstance(trace.output, Tensor) and trace.output.is_floating_point()):
         return 0
@@ -88,7 +88,8 @@ def perfect_fit_scale(problem: Problem, findings: Findings) -> float:
     mean_square = float(trace.output.detach().square().mean())
     has_labels = isinstance(trace.target, Tensor) and not trace.target.is_floating_point()
     bound = _PERFECT_CLASSIFICATION if has_labels else _PERFECT_REGRESSION
-    return mean_square if 0 < loss < bound * mean_square else 0
+    is_exact = loss == 0 and not has_labels  # a classifier's loss may have been rounded to 0
+    return mean_square if loss < bound * mean_square and not is_exact else 0
 
 
 def is_ill_conditioned(problem: Problem, findings: Findings, measurement: Measurement) -> bool:

@@ -138,9 +138,10 @@ def failures_as(kind: type[Exception], what: str) -> Iterator[None]:
         yield
     except (NotApplicable, NotSeparable, StartAgain, Diverged, CannotRestore):
         raise
-    except torch.OutOfMemoryError:
-        raise kind(OUT_OF_MEMORY) from None
     except Exception as error:
+        # On Apple's GPUs it is a plain RuntimeError.
+        if isinstance(error, torch.OutOfMemoryError) or "backend out of memory" in str(error):
+            raise kind(OUT_OF_MEMORY) from None
         raise kind(f"{what} ({one_line(error)})") from None
 
 

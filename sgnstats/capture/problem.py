@@ -124,36 +124,35 @@ class Problem:
             result = self.forward(self.model, batch)
         return _loss_and_target(result) if self.loss_fn is None else _output_and_target(result)
 
-    def _can_widen(self, output: Any) -> bool:
+    def _is_small_and_single(self, output: Any) -> bool:
         return (
-            self.widens_loss
-            and isinstance(output, Tensor)
+            isinstance(output, Tensor)
             and output.dtype == torch.float32
             and output.shape[1:].numel() <= _WIDE_LOSS_WIDTH
         )
 
-    def _can_shift(self, output: Any) -> bool:
-        is_logits = type(self.loss_fn) is nn.CrossEntropyLoss and isinstance(output, Tensor)
-        return is_logits and output.ndim > 1 and not (self.is_half or has_float64(self.device))
+    def steadies_softmax(self, output: Any) -> bool:
+        """Whether the criterion is a cross-entropy whose gradient keeps its digits at any fit."""
+        is_logits = type(self.loss_fn) is nn.CrossEntropyLoss and self._is_small_and_single(output)
+        return is_logits and (self.widens_loss or (output.ndim > 1 and not self.is_half))
 
-    def criterion(self, output: Any, target: Any, *, by_example: bool = True) -> Tensor:
-        """``by_example`` asks that even the smallest of the examples' terms keep its digits."""
-        if by_example and self._can_shift(output):
-            # The loss stays the same. Its slope in the largest logit becomes minus the sum of the
-            # others, which has all its digits.
-            output = output - output.max(1, keepdim=True).values
-        elif self._can_widen(output):
-            # softmax - 1 has few correct digits in float32 once the model is confident.
+    def criterion(self, output: Any, target: Any) -> Tensor:
+        """In float32, softmax - 1 has few correct digits once the model is confident."""
+        if self.widens_loss and self._is_small_and_single(output):
             output = output.double()
             if isinstance(target, Tensor) and target.is_floating_point():
                 target = target.double()
+        elif self.steadies_softmax(output):
+            # The loss stays the same. Its slope in the largest logit becomes minus the sum of the
+            # other slopes, which has all its digits.
+            output = output - output.max(1, keepdim=True).values
         if self.loss_fn is None:
             return _own_loss(output)
         with self._precision():
             return _one_number(self.loss_fn(output, target))
 
     def loss(self, positions: Tensor) -> Tensor:
-        return self.criterion(*self.outputs(self.fetch(positions)), by_example=False)
+        return self.criterion(*self.outputs(self.fetch(positions)))
 
     def gradient(
         self, positions: Tensor, out: Out, key: Key = (0,), *, magnified: float = 1
@@ -322,6 +321,8 @@ def isolated_problem(
     modules = [part for part in (subject.model, subject.loss_fn) if isinstance(part, nn.Module)]
     with ExitStack() as stack:
         stack.enter_context(eager_and_exact(device))
+        # A device's backward pass would run in another thread, and be waited for in each draw.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(recurrent_as_on_host(modules, device))
         substitution = None
         if with_twins or dtype is not None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from sgnstats.tensors.devices import has_float64, widened
+from sgnstats.tensors.devices import wide_type, widened
 
 WORKSPACE = 1 << 21  # entries of a temporary: small enough to stay in the cache
 _ACCELERATOR_WORKSPACE = 16 * WORKSPACE  # there, launching a kernel costs more than a cache miss
@@ -86,10 +86,11 @@ def squared_norms_of_parts(rows: Tensor, widths: list[int]) -> Tensor:
     """
     if rows.is_cpu or not 0 < len(rows) < _ROWS_FOR_EACH_PART * len(widths):
         return torch.stack([squared_norms(part) for part in rows.split(widths, dim=1)], 1)
-    if has_float64(rows.device):
-        return _squares_at_once(rows, widths, torch.float64)
+    wide = wide_type(rows.device)
+    if wide == torch.float64 or max(widths) <= _LONGEST_RUN:
+        return _squares_at_once(rows, widths, wide)
     runs, part_of_run = _in_runs(tuple(widths), rows.device)
-    squares = _squares_at_once(rows, runs, torch.float32)
+    squares = _squares_at_once(rows, runs, wide)
     return squares.new_zeros(len(rows), len(widths)).index_add_(1, part_of_run, squares)
 
 

@@ -219,14 +219,14 @@ def test_data_above_the_budget_is_sent_batch_by_batch(method):
     check(zoo.mlp(), CE, zoo.table(20_000), method=method, memory_budget=2e6)
 
 
-def fitting(n_examples):
+def fitting(n_examples, error=torch.OutOfMemoryError):
     """A model that runs out of memory on more than so many examples."""
 
     def run(m, x):
         if len(x) > n_examples and x.dtype == torch.float32:  # the oracle has room
             if x.is_cuda:
                 x.new_empty(1 << 40)
-            raise torch.OutOfMemoryError
+            raise error
         return m.b(m.a(x).tanh())
 
     return zoo.pair(run)
@@ -264,6 +264,11 @@ def test_running_out_of_memory_beyond_a_tiny_batch_is_named(batch_size, room):
     assert noise.attrs["reference_reason"] == "the device ran out of memory"
     with pytest.raises(MemoryError, match="reference='draws'"):
         capture(model, data, batch_size=batch_size, reference="full")
+
+
+def test_apples_way_of_running_out_of_memory_is_known():
+    error = RuntimeError("MPS backend out of memory (MPS allocated: 17.9 GiB)")
+    check(fitting(8, error), CE, zoo.table(), batch_size=8)
 
 
 def test_running_out_of_memory_on_a_real_batch_is_torchs_own_error():

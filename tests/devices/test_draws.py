@@ -9,6 +9,7 @@ from sgnstats.capture.paths import direct
 from sgnstats.capture.paths.loop import Loop
 from sgnstats.capture.paths.vectorised import Vectorised
 from sgnstats.capture.trace import internals
+from sgnstats.tensors.devices import has_float64
 from tests.capture import zoo
 from tests.capture.calls import CE, capture
 from tests.device import DEVICE
@@ -89,8 +90,9 @@ def test_a_draw_adds_few_operators_and_no_wait(case, depth, waits):
 
 
 @pytest.mark.parametrize("method", ["loop", "auto"])
-def test_also_where_only_four_gradients_fit_at_once(method, waits, rules, monkeypatch):
-    monkeypatch.setattr(Loop, "_n_rows", lambda self: 4)
+def test_also_where_few_gradients_fit_at_once(method, waits, rules, monkeypatch):
+    n_rows = 4 if has_float64(DEVICE) else 8  # in float32, the softmax takes seven operators more
+    monkeypatch.setattr(Loop, "_n_rows", lambda self: n_rows)
     monkeypatch.setattr(Vectorised, "obstacle", lambda self: "the model is large")
     if method == "auto":
         monkeypatch.setattr(direct, "_most_kept", lambda job: 0)

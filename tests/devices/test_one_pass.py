@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("rules")
 def once_and_twice(middle, data, monkeypatch, **options):
     """Seven draws run together, and the wide layer has far fewer buckets than entries."""
     monkeypatch.setattr(Vectorised, "_draws_per_call", lambda self, size: 7)
+    monkeypatch.setattr(Vectorised, "seconds", lambda self, *shape: 0)
     monkeypatch.setattr(direct, "_most_kept", lambda job: 0)
     monkeypatch.setattr(running_mean, "_MOST_BUCKETS", 8000)
     model = zoo.mlp(nn.Linear(150, 150), middle, width=150)
@@ -36,7 +37,7 @@ def test_it_gives_the_numbers_of_two_passes(monkeypatch):
         np.testing.assert_allclose(once[name], twice[name], rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize(("size", "n_infinite"), [(1e5, 0), (np.inf, 2)])
+@pytest.mark.parametrize(("size", "n_infinite"), [(1e5, 0), (1e21, 0), (np.inf, 2)])
 def test_huge_and_overflowing_draws_spoil_no_other(size, n_infinite, monkeypatch):
     x, y = zoo.table(100)
     x[99] *= size

@@ -58,9 +58,18 @@ def test_gradients_whose_squares_or_fourth_powers_leave_float32(method, factor):
     np.testing.assert_allclose(noise["effective_rank"], rank, rtol=1e-4)
 
 
-def test_a_confident_classifier():
+@pytest.mark.parametrize("margin", [14, 22], ids=["a loss of 1e-6", "a loss that rounds to 0"])
+@pytest.mark.parametrize("loss", [CE, nn.functional.cross_entropy], ids=["stock", "function"])
+def test_a_confident_classifier(margin, loss):
     y = zoo.labels()
-    check(zoo.pair(lambda m, x: m.b(x) + 14 * x[:, :3]), CE, (torch.eye(5)[y], y))
+    check(zoo.pair(lambda m, x: m.b(x) + margin * x[:, :3]), loss, (torch.eye(5)[y], y))
+
+
+def test_a_confident_classifier_that_is_random():
+    """Its fit is not probed, so the loss itself must keep the digits."""
+    y = zoo.labels()
+    model = zoo.pair(lambda m, x: m.b(x) + 22 * x[:, :3] + 0 * torch.rand_like(x[:, :3]))
+    check(model, CE, (torch.eye(5)[y], y), "draws")
 
 
 @pytest.mark.parametrize("method", ["gram", "factored", "loop"])

@@ -25,6 +25,30 @@ _MOST_IN_A_BLOCK = 256  # draws
 _aten = torch.ops.aten
 
 
+def require_independent_masks(request: Request) -> None:
+    """Raise NotApplicable if the user's code seeds or rewinds a generator to repeat a mask.
+
+    Then two sites, of one pass or of two, find the generators in the same state.
+    """
+    problem = request.problem
+    positions = problem.micro_batches(request.batches[0][0])[0]
+    states = []
+
+    def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            if kwargs.get("generator") is not None:
+                raise NotApplicable("the model draws from a generator of its own")
+            states.append(hash(tuple(problem.isolation.randomness.fingerprints())))
+        return operator(*args, **kwargs)
+
+    for draw in range(2):
+        key = request.key(len(positions), draw)
+        with problem.fresh_pass(key), sdpa_kernel(SDPBackend.MATH), internals.dispatch_mode(run):
+            problem.loss(positions)
+    if len(set(states)) < len(states):
+        raise NotApplicable("the model repeats its random numbers on purpose")
+
+
 @contextmanager
 def given_masks(request: Request, batch_size: int, draws: range, repeat: int) -> Iterator[None]:
     """Within vmap over these draws, dropout gets their masks and draws from no generator."""

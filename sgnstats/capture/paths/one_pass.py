@@ -11,7 +11,8 @@ and |dₖ|² is known exactly. The rest comes from sketches S of the dⱼ:
 
 Since |eₖ| is about |U| / √k, the relative error of a norm is about 1 / √(ks) for s buckets. So the
 first few draws are computed again, exactly, and so is the largest. After a huge draw, eₖ stays
-large for long, so any draw whose error could pass 1% is computed again as well.
+large for long, so any draw whose error could pass 1% is computed again as well. The repeated draws
+also show whether those errors were judged rightly.
 """
 
 from math import ceil
@@ -30,12 +31,24 @@ _MOST_AT_ONCE = 256  # draws whose sketches are finished by one product
 _MOST_LARGEST = 8  # draws that may in turn prove to be the largest
 _STANDARD_ERRORS = 3
 _MOST_ERROR = 0.01  # of a norm, at so many standard errors
+_ROUNDING = 1e-5  # of a norm; a smaller error is not the sketch's
 _SAME = 1e-3  # of the noise, by which a repeated draw's sketch may differ
 
 
 def one_pass(job: Job, batches: np.ndarray, stream: Stream, parts: PartStream | None) -> Draws:
     """``parts`` gives the same gradients as ``stream``, without a flat copy."""
     return _OnePass(job, batches, stream, parts).run()
+
+
+def _understatement(estimates: Tensor, exact: Tensor, errors: Tensor) -> float:
+    """By how much the repeated draws were further off than their standard ``errors`` allow.
+
+    Those are an average over all sketches. In a rare one, two dominant entries share a bucket.
+    """
+    scores = (((estimates / exact).sqrt() - 1).abs() / errors)[errors > _ROUNDING]
+    if not len(scores) or float(scores.max()) <= _STANDARD_ERRORS:
+        return 1
+    return float(scores.max())
 
 
 class _OnePass:
@@ -127,6 +140,8 @@ class _OnePass:
         """
         agreements = [torch.ones(1, dtype=torch.bool, device=squares.device)]
         repeated: set[int] = set()
+        estimates = squares.sum(1)
+        expected_errors = errors.clone()
 
         def repeat(start: int, stop: int) -> None:
             repeated.update(range(start, stop))
@@ -141,12 +156,19 @@ class _OnePass:
                 agreements.append(is_same)
                 start = here.stop
 
-        is_due = errors > _MOST_ERROR / _STANDARD_ERRORS
-        is_due[: max(ceil(_REPEATED * len(squares)), 2)] = True
-        is_due &= squares.isfinite().all(1)
-        changes = np.flatnonzero(np.diff(is_due.cpu().numpy(), prepend=False, append=False))
-        for start, stop in changes.reshape(-1, 2).tolist():  # consecutive draws run together
-            repeat(start, stop)
+        def repeat_doubtful(n_first: int) -> None:
+            is_due = errors > _MOST_ERROR / _STANDARD_ERRORS
+            is_due[:n_first] = True
+            is_due &= squares.isfinite().all(1)
+            changes = np.flatnonzero(np.diff(is_due.cpu().numpy(), prepend=False, append=False))
+            for start, stop in changes.reshape(-1, 2).tolist():  # consecutive draws run together
+                repeat(start, stop)
+
+        repeat_doubtful(max(ceil(_REPEATED * len(squares)), 2))
+        factor = _understatement(estimates, squares.sum(1), expected_errors - errors)
+        if factor > 1:
+            errors *= factor
+            repeat_doubtful(0)
         for _ in range(_MOST_LARGEST):
             totals = squares.sum(1).nan_to_num(0, 0, 0)
             if not bool(totals.any()) or (largest := int(totals.argmax())) in repeated:

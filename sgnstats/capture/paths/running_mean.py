@@ -178,7 +178,7 @@ class _ChunkByChunk(RunningMean):
         for gradients, losses in self._stream(batches, first, 0):
             features = request.features(gradients) if request.n_features else gradients[:, :0]
             batch_squares = squared_norms_of_parts(gradients, self.widths)
-            is_finite = batch_squares.sum(1) < torch.inf
+            is_finite = gradients.sum(1).abs() < torch.inf  # also where a square overflows
             counts = count + is_finite.cumsum(0)
             count = counts[-1]
             rates = is_finite / counts.clamp(min=1)

@@ -79,9 +79,10 @@ class Vectorised:
 
     def run(self) -> Measurement:
         job = self.job
-        measurement = direct.measure(job, self.gradients, job.problem)
         if not job.findings.is_random:
-            return measurement
+            return direct.measure(job, self.gradients, job.problem)
+        masks.require_independent_masks(job.request)
+        measurement = direct.measure(job, self.gradients, job.problem)
         return replace(measurement, same_masks=partial(masks.same_masks, job.request))
 
     def _draws_per_call(self, batch_size: int) -> int:

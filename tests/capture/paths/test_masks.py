@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 import torch_geometric.nn as gnn
 from scipy import stats
 from torch import nn
@@ -13,7 +14,7 @@ from sgnstats.capture.paths import masks
 from sgnstats.capture.paths.vectorised import Vectorised
 from tests.capture import zoo
 from tests.capture.calls import CE, capture
-from tests.device import DEVICE
+from tests.device import DEVICE, IS_DEVICE
 from tests.oracle import check
 
 
@@ -84,6 +85,32 @@ def test_the_check_repeats_a_draw_with_its_masks(monkeypatch):
 def test_other_randomness_takes_the_loop(noise):
     model, data = zoo.pair(lambda m, x: m.b(m.a(x) + noise(x))), zoo.table()
     with pytest.raises(ValueError, match="other randomness than dropout"):
+        capture(model, data, method="vectorised")
+    assert capture(model, data, n_draws=50).attrs["method"] == "loop"
+
+
+def twice_with_one_mask(hidden):
+    with torch.random.fork_rng([0] if IS_DEVICE else [], device_type=DEVICE.type):
+        first = F.dropout(hidden)
+    return first - F.dropout(hidden.tanh())
+
+
+def with_a_fixed_seed(hidden):
+    with torch.random.fork_rng([0] if IS_DEVICE else [], device_type=DEVICE.type):
+        torch.manual_seed(0)
+        hidden = F.dropout(hidden)
+    return F.dropout(hidden)
+
+
+def with_a_fixed_generator(hidden):
+    generator = torch.Generator(hidden.device).manual_seed(0)
+    return F.dropout(hidden * torch.empty_like(hidden).bernoulli_(0.5, generator=generator))
+
+
+@pytest.mark.parametrize("drop", [twice_with_one_mask, with_a_fixed_seed, with_a_fixed_generator])
+def test_masks_that_repeat_on_purpose_take_the_loop(drop):
+    model, data = zoo.pair(lambda m, x: m.b(drop(m.a(x)))), zoo.table()
+    with pytest.raises(ValueError, match=r"on purpose|generator of its own"):
         capture(model, data, method="vectorised")
     assert capture(model, data, n_draws=50).attrs["method"] == "loop"
 

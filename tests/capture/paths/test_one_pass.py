@@ -11,6 +11,7 @@ from torch import nn
 import sgnstats as sgn
 from benchmarks.timing import isolated
 from sgnstats.capture import measure, request
+from sgnstats.capture.paths import running_mean
 from sgnstats.capture.paths.vectorised import Vectorised
 from sgnstats.tensors import directions
 from tests.capture import zoo
@@ -168,3 +169,18 @@ def test_memory_budget_bounds_what_the_process_grows_by(method, dropout, monkeyp
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     seconds, gigabytes = isolated(SET_UP.format(method=method, dropout=dropout), JOB)
     assert seconds > 0 < gigabytes
+
+
+def test_the_stated_error_holds_where_two_dominant_entries_share_a_bucket(monkeypatch):
+    monkeypatch.setattr(running_mean, "_MOST_BUCKETS", 300)
+    x = torch.randn(400, 3000)
+    x[:, [5, 5 + 307]] *= 300  # 307 is the number of buckets
+    model = nn.Linear(3000, 1, bias=False)
+    model.weight.register_hook(lambda gradient: gradient)
+    options = {"n_draws": 200, "memory_budget": 2e7, "examples": 0}
+    once, twice = (
+        capture(model, (x, torch.zeros(400, 1)), nn.MSELoss(), method=method, **options)
+        for method in ("auto", "loop")
+    )
+    errors = abs(once["norm"] / twice["norm"] - 1)
+    assert errors.max() <= max(once.attrs["one_pass_error"], 1e-5) <= 0.01
