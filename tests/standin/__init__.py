@@ -6,7 +6,8 @@
 Its tensors are ordinary ones on the device ``standin:0``, with a generator of their own. Torch
 takes the branches that it has for accelerators, such as fused dropout and fused recurrent cells.
 The device refuses to mix its tensors with the host's, and in deterministic mode it refuses what
-CUDA does. It shows nothing of speed, of memory, or of a real kernel's rounding.
+CUDA does. It shows nothing of speed, of memory, or of a real kernel's rounding. An error within
+a backward pass ends the process, since torch then calls the device's guard with that error pending.
 """
 
 from tests.standin.backend import install

@@ -141,6 +141,7 @@ def _fingerprints(run: BatchPass, edge: Edge, delta: Tensor | None) -> Fingerpri
         witnesses = [delta.movedim(axis, 0).reshape(length, -1)]
         if kind(edge[0]) in LINEAR_INPUT and axis < delta.ndim - 1:
             with suppress(NotApplicable, RuntimeError):  # a frozen weight's input is not kept
+                internals.keep_recomputed(edge[0])
                 inputs = linear_input(edge[0]).to_dense()
                 witnesses.append(inputs.movedim(axis, 0).reshape(length, -1))
         norms = torch.stack([_row_norms(witness) for witness in witnesses]).cpu().numpy()
