@@ -67,15 +67,13 @@ class Vectorised:
 
     def seconds(self, n_draws: int, size: int) -> float:
         job = self.job
-        arithmetic = job.pass_seconds(size, forward=not self._shares_forward, launches=False)
+        # On one graph, the draws of a call share the forward pass as far as no mask enters it.
+        is_shared = job.problem.source.one_graph
+        arithmetic = job.pass_seconds(size, forward=not is_shared, launches=False)
+        arithmetic += job.probed.tape.random_elements * job.costs.element if is_shared else 0
         per_draw = 1.5 * (arithmetic + direct.reduction_seconds(job))
         per_call = 4 * job.pass_seconds(0) + 100 * job.costs.operator
         return n_draws * per_draw + -(-n_draws // self._draws_per_call(size)) * per_call
-
-    @property
-    def _shares_forward(self) -> bool:
-        """Whether the draws of a call have one forward pass between them."""
-        return self.job.problem.source.one_graph and not self.job.findings.is_random
 
     def run(self) -> Measurement:
         job = self.job
@@ -89,7 +87,7 @@ class Vectorised:
         """As many as keep their activations in the cache."""
         problem = self.job.problem
         tape = self.job.probed.tape
-        elements = (tape.work if self.job.findings.is_random else tape.differentiable).elements
+        elements = tape.differentiable.elements + tape.random_elements
         if not problem.source.one_graph:
             elements *= batch_size / len(self.job.probed.positions)
         room = 2 * WORKSPACE

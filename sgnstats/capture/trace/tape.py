@@ -50,6 +50,7 @@ class Operator:
     is_view: bool
     has_dynamic_shape: bool  # whether the values of an argument decide the shape of the result
     pointwise: bool
+    is_random: bool
 
 
 @cache
@@ -66,6 +67,7 @@ def describe(op: Any) -> Operator:
         # That of ctc_loss is its workspace's, which is not handed out.
         has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags and name != "_ctc_loss",
         pointwise=torch.Tag.pointwise in op.tags,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
     )
 
 
@@ -136,6 +138,8 @@ class Tape:
         self.reductions: list[Call] = []  # those that made one number of the batch
         self.work = Work()  # all of it
         self.differentiable = Work()  # the part that a backward pass revisits
+        self.random_elements = 0  # written by the operators that random numbers have entered
+        self._random: set[Any] = set()  # the storages of their results
         self.half_precision: torch.dtype | None = None  # the coarsest type, if below float32
         self.has_own_generator = False
         self.ignores_targets = False
@@ -185,6 +189,9 @@ class Tape:
         if operator.is_view and not (torch.is_inference_mode_enabled() and _copies(args, outputs)):
             return result
         inputs = _tensors((*args, *kwargs.values()))
+        if operator.is_random or (self._random and any(storage(t) in self._random for t in inputs)):
+            self._random.update(map(storage, outputs))
+            self.random_elements += sum(output.numel() for output in outputs)
         self.has_own_generator |= kwargs.get("generator") is not None
         self._count(operator.name, args, inputs, outputs)
         if operator.name in _FACTORIES or not any(storage(t) in self.dependent for t in inputs):
