@@ -121,7 +121,7 @@ def test_the_spot_check_catches_what_the_analysis_cannot_see():
         return m.b(hidden)
 
     with pytest.raises(ValueError, match="differs from the sum of its examples"):
-        sgn.capture_noise(zoo.pair(run), CE, zoo.table(), batch_size=6, method="gram")
+        sgn.capture_noise(zoo.pair(run), CE, zoo.table(), batch_size=6, method="gram", rng=0)
 
 
 def test_a_model_tied_to_one_batch_size():
