@@ -6,10 +6,7 @@ from functools import cache, partial
 from weakref import WeakValueDictionary
 
 import torch
-from torch.utils.backend_registration import (
-    _DummyBackendModule,
-    _setup_privateuseone_for_python_backend,
-)
+from torch.utils import backend_registration
 
 from tests.standin import autocast, cells, rules
 from tests.standin.memory import (
@@ -35,8 +32,8 @@ _SPARSE_VIEWS = """_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and
 _OVERRIDDEN = ["convolution", "convolution_backward"]
 
 
-class _Module(_DummyBackendModule):
-    """``torch.standin``"""
+class _Module:
+    """What ``torch.standin`` has beyond the module that torch gives a backend in Python."""
 
     def get_rng_state(self, device=None):
         return _generator.get_state()
@@ -189,7 +186,10 @@ def _operators(*backends):
 @cache
 def install():
     """Returns the device. It stays registered for the life of the process."""
-    _setup_privateuseone_for_python_backend(NAME, _Module())
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        raise RuntimeError("The stand-in needs a newer torch, which allows backends in Python.")
+    module = type("Module", (_Module, backend_registration._DummyBackendModule), {})
+    backend_registration._setup_privateuseone_for_python_backend(NAME, module())
     torch.autograd.set_multithreading_enabled(False)
     torch.Generator = _EitherGenerator("Generator", (), {})
     torch.UntypedStorage.clone = _clone_storage

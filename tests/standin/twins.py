@@ -185,10 +185,10 @@ KERNELS = {
     aten._lstm_mps.default: _lstm_mps,
     aten.lstm_mps_backward.default: _lstm_mps_backward,
     aten._cudnn_ctc_loss.default: _ctc,
-    aten.miopen_ctc_loss.default: _ctc,
     aten._use_cudnn_ctc_loss.default: _declines,
-    aten._use_miopen_ctc_loss.default: _declines,
 }
+if hasattr(aten, "miopen_ctc_loss"):  # older releases of torch lack it
+    KERNELS |= {aten.miopen_ctc_loss.default: _ctc, aten._use_miopen_ctc_loss.default: _declines}
 # The host breaks these up. With a kernel of their own they stay whole, as they do on mps.
 WHOLE = {
     aten.linear.default: _linear,
