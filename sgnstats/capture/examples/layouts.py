@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from sgnstats.capture.data.source import same
-from sgnstats.capture.errors import NotApplicable
+from sgnstats.capture.errors import MissingInternal, NotApplicable
 from sgnstats.capture.examples.passes import BatchPass, quiet_pass
 from sgnstats.capture.per_example.layers import LINEAR_INPUT, RULES, linear_input
 from sgnstats.capture.per_example.nodes import Edge, Node, kind, leaf_of, shape_of, upstream
@@ -140,8 +140,9 @@ def _fingerprints(run: BatchPass, edge: Edge, delta: Tensor | None) -> Fingerpri
             continue
         witnesses = [delta.movedim(axis, 0).reshape(length, -1)]
         if kind(edge[0]) in LINEAR_INPUT and axis < delta.ndim - 1:
-            with suppress(NotApplicable, RuntimeError):  # a frozen weight's input is not kept
+            with suppress(MissingInternal):
                 internals.keep_recomputed(edge[0])
+            with suppress(NotApplicable, RuntimeError):  # a frozen weight's input is not kept
                 inputs = linear_input(edge[0]).to_dense()
                 witnesses.append(inputs.movedim(axis, 0).reshape(length, -1))
         norms = torch.stack([_row_norms(witness) for witness in witnesses]).cpu().numpy()

@@ -1,6 +1,7 @@
 """Tell the user's code from libraries, and find the variables that it names."""
 
 import dis
+import re
 import sys
 import sysconfig
 from functools import lru_cache
@@ -30,9 +31,26 @@ _CLOSED_MODULES = (
 _OPEN_STANDARD_MODULES = frozenset("__main__ abc argparse builtins collections types".split())
 
 
+@lru_cache(maxsize=4096)
 def is_users_file(path: str) -> bool:
-    installed = "site-packages" in path or "dist-packages" in path
-    return not (installed or path.startswith(_LIBRARY_PREFIXES))
+    if "site-packages" in path or "dist-packages" in path or path.startswith(_LIBRARY_PREFIXES):
+        return False
+    # On a cluster, libraries often lie in a folder of their own, as `pip --target` leaves them.
+    inner = Path(path)
+    for folder in inner.parents if inner.is_absolute() else ():
+        if inner.name in _installed_in(folder):
+            return False
+        inner = folder
+    return True
+
+
+@lru_cache(maxsize=256)
+def _installed_in(folder: Path) -> set[str]:
+    """The files and packages that pip has put directly into a folder of the import path."""
+    if str(folder) not in sys.path:
+        return set()
+    records = (record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
+    return {re.split("[/,]", line, maxsplit=1)[0] for text in records for line in text.splitlines()}
 
 
 @lru_cache(maxsize=4096)

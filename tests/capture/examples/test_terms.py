@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests import oracle
 from tests.capture import zoo
@@ -296,3 +297,12 @@ def test_an_overflow_is_infinite_and_spoils_no_other_example():
         noise = measured(nn.Linear(5, 1), (x, y), nn.MSELoss(), loss_scale=2, n_draws=20)
     assert noise["example"][np.isinf(noise["example_norm"])].values.tolist() == [ORDER[-1]]
     assert not any(noise[name].isnull().any() for name in noise)
+
+
+def test_a_checkpoint_leaves_the_layers_after_it_their_rules():
+    def run(m, x):
+        return m.b(checkpoint(m.net, x, use_reentrant=False))
+
+    model = zoo.Net(run, net=zoo.mlp(nn.BatchNorm1d(8), nn.Linear(8, 8)), b=nn.Linear(3, 3))
+    noise = measured(model, zoo.table(), batch_size=8)
+    assert noise.attrs["example_method"].startswith(GHOST)

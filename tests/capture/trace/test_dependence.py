@@ -511,7 +511,7 @@ CRITERIA = [
     "F.ctc_loss(fixed_cube, fixed_index % 3 + 1, order.clamp(4, 4), labels % 3, reduction='none')",
     *forms(
         "aten.{f}_ctc_loss(cube.transpose(0, 1), {targets} % 3 + 1, [4] * 4, [1] * 4, 0, True, False)[0]",
-        f="_cudnn|miopen",
+        f="_cudnn|miopen" if hasattr(torch.ops.aten, "miopen_ctc_loss") else "_cudnn",
         targets="order|labels",
     ),
 ]
