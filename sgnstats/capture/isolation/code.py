@@ -49,7 +49,7 @@ def _installed_in(folder: Path) -> set[str]:
     """The files and packages that pip has put directly into a folder of the import path."""
     if str(folder) not in sys.path:
         return set()
-    records = (record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
+    records = (record.read_text(encoding="utf-8") for record in folder.glob("*.dist-info/RECORD"))
     return {re.split("[/,]", line, maxsplit=1)[0] for text in records for line in text.splitlines()}
 
 

@@ -5,6 +5,7 @@ and one that is gone raises :class:`MissingInternal`. The capture then takes the
 needs none of them, and gives the name as its reason.
 """
 
+import gc
 import importlib
 import sys
 from collections.abc import Callable
@@ -233,7 +234,14 @@ def stop_workers(batches: Any) -> None:
 
 def thread_frames() -> dict[int, Any]:
     """The frame that each thread is running. Python documents this name, despite its underscore."""
-    return sys._current_frames()
+    # Python 3.11 holds a lock meanwhile, on which a collection of thread-local data would wait.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def default_store() -> Any:
