@@ -20,6 +20,7 @@ from sgnstats.capture.per_example.factors import Product, Term
 from sgnstats.capture.per_example.layers import (
     MATRIX_OPERAND,
     RULES,
+    WHOLE_LINEAR,
     arithmetic,
     by_own_backward,
     looked_up,
@@ -130,7 +131,8 @@ def _by_rule(site: Site, deltas: Deltas, rows: Rows) -> dict[int, Term]:
 def _term(node: Node, k: int, delta: Tensor, rows: Rows) -> Term:
     """With all that is known of the rows, which a device would otherwise be asked to count."""
     operator = kind(node)
-    if operator in MATRIX_OPERAND:  # all rows of the input are used
+    is_on_matrix = operator in MATRIX_OPERAND or (operator == WHOLE_LINEAR and delta.ndim == 2)
+    if is_on_matrix:  # all rows of the input are used
         term = _RULES[operator](node, k, delta, replace(rows, row=None))
         return (
             replace(term, row=rows.row)
